@@ -1,0 +1,172 @@
+// The module fastexit._native. A kernel is called as kernels.name(args, device, context): `args` is
+// a tuple in the order of the argument struct's `fields`, and pointers are integers. On the CPU,
+// `device` is -1 and `context` is the thread count; on CUDA, `context` is the stream.
+#include <pybind11/pybind11.h>
+
+#include <atomic>
+#include <optional>
+#include <stdexcept>
+#include <string>
+
+#include "api/backends.h"
+#include "api/halt.h"
+#include "api/policy.h"
+#include "api/runtime.h"
+#include "cpu/machine.h"
+
+namespace py = pybind11;
+
+namespace fastexit {
+namespace {
+
+using cpu::Isa;
+
+constexpr const char* kBackendNames[] = {"baseline", "avx2", "avx512", "cuda"};
+constexpr int kCudaBackend = 3;
+
+std::atomic<Isa> instruction_set{cpu::best_instruction_set()};
+std::atomic<int64_t> launch_counts[std::size(kBackendNames)];
+
+// Reads through the C API, since pybind11's casters would double the cost of a small call. None
+// leaves a field at zero.
+template <class T>
+void read(PyObject* object, T& field) {
+  if (object == Py_None) return;
+  if constexpr (std::is_class_v<T>) {
+    field.fields([&](auto&... members) {
+      if (!PyTuple_Check(object) || PyTuple_GET_SIZE(object) != sizeof...(members)) {
+        throw py::type_error("expected a tuple of " + std::to_string(sizeof...(members)) +
+                             " items");
+      }
+      Py_ssize_t position = 0;
+      (read(PyTuple_GET_ITEM(object, position++), members), ...);
+    });
+  } else if constexpr (std::is_pointer_v<T>) {
+    field = static_cast<T>(PyLong_AsVoidPtr(object));
+  } else if constexpr (std::is_floating_point_v<T>) {
+    field = PyFloat_AsDouble(object);
+  } else {
+    field = static_cast<T>(PyLong_AsLongLong(object));
+  }
+}
+
+template <class Args>
+cpu::Status run_on_cpu(Isa isa, const Args& args, int threads) {
+#ifdef FASTEXIT_X86_VARIANTS
+  if (isa == Isa::kAvx512) return cpu::run<Isa::kAvx512>(args, threads);
+  if (isa == Isa::kAvx2) return cpu::run<Isa::kAvx2>(args, threads);
+#endif
+  return cpu::run<Isa::kBaseline>(args, threads);
+}
+
+template <class Args>
+cuda::Error run_on_cuda([[maybe_unused]] const Args& args, [[maybe_unused]] int device,
+                        [[maybe_unused]] void* stream) {
+#ifdef FASTEXIT_CUDA_ARCHITECTURES
+  const cuda::Error error = cuda::set_device(device);
+  return error ? error : cuda::run(args, stream);
+#else
+  return "this build has no CUDA kernels";
+#endif
+}
+
+// Returns whether a CPU kernel met a value outside its range.
+template <class Args>
+bool call_kernel(py::handle values, int device, uintptr_t context) {
+  Args args{};
+  read(values.ptr(), args);
+  if (PyErr_Occurred()) throw py::error_already_set();
+
+  // A CUDA launch blocks when the stream's queue is full. A short CPU call keeps the GIL, as
+  // getting it back from a busy thread would take far longer than the call.
+  constexpr int64_t kShortCall = 16384;
+  std::optional<py::gil_scoped_release> unlocked;
+  if (device >= 0 || args.elements() > kShortCall) unlocked.emplace();
+
+  if (device >= 0) {
+    if (const cuda::Error error = run_on_cuda(args, device, reinterpret_cast<void*>(context))) {
+      throw std::runtime_error(std::string("fastexit could not launch a CUDA kernel: ") + error);
+    }
+    ++launch_counts[kCudaBackend];
+    return false;
+  }
+  const Isa isa = instruction_set;
+  const cpu::Status status = run_on_cpu(isa, args, static_cast<int>(context));
+  if (status == cpu::Status::kOutOfMemory) throw std::bad_alloc();
+  ++launch_counts[static_cast<int>(isa)];
+  return status == cpu::Status::kBadValue;
+}
+
+template <class... Args>
+void define([[maybe_unused]] py::module_& module, KernelList<Args...>) {
+  (module.def(Args::kName, call_kernel<Args>), ...);
+}
+
+py::list instruction_sets() {
+  py::list names;
+  for (int k = 0; k <= static_cast<int>(cpu::best_instruction_set()); ++k) {
+    names.append(kBackendNames[k]);
+  }
+  return names;
+}
+
+void set_instruction_set(const py::str& name) {
+  instruction_set = static_cast<Isa>(instruction_sets().attr("index")(name).cast<int>());
+}
+
+py::dict launches() {
+  py::dict counts;
+  for (size_t k = 0; k < std::size(kBackendNames); ++k) {
+    counts[kBackendNames[k]] = launch_counts[k].load();
+  }
+  return counts;
+}
+
+// Null, which Python sees as None, when the kernels can run on the device.
+cuda::Error cuda_problem([[maybe_unused]] int device) {
+#ifdef FASTEXIT_CUDA_ARCHITECTURES
+  const cuda::Error error = cuda::set_device(device);
+  return error ? error : cuda::probe_device();
+#else
+  return "it was built without CUDA";
+#endif
+}
+
+void describe_build(py::module_& module) {
+  module.attr("version") = FASTEXIT_VERSION;
+  module.attr("compiler") = FASTEXIT_COMPILER;
+  module.attr("max_rounds") = kMaxRounds;
+#ifdef FASTEXIT_CUDA_ARCHITECTURES
+  module.attr("cuda_version") = FASTEXIT_CUDA_VERSION;
+  module.attr("cuda_architectures") = FASTEXIT_CUDA_ARCHITECTURES;
+#else
+  module.attr("cuda_version") = py::none();
+  module.attr("cuda_architectures") = "";
+#endif
+#ifdef _OPENMP
+  module.attr("openmp") = true;
+#else
+  module.attr("openmp") = false;
+#endif
+}
+
+}  // namespace
+}  // namespace fastexit
+
+PYBIND11_MODULE(_native, module) {
+  using namespace fastexit;
+  describe_build(module);
+  module.def("instruction_sets", instruction_sets);
+  module.def("instruction_set", [] { return kBackendNames[int(instruction_set.load())]; });
+  module.def("set_instruction_set", set_instruction_set);
+  module.def("launches", launches);
+  module.def("cuda_problem", cuda_problem);
+  module.def("prefer_huge_pages", [](uintptr_t data, size_t bytes) {
+    cpu::prefer_huge_pages(reinterpret_cast<void*>(data), bytes);
+  });
+
+  py::module_ kernels = module.def_submodule("kernels");
+  define(kernels, HaltKernels{});
+  define(kernels, PolicyKernels{});
+  define(kernels, RuntimeKernels{});
+}

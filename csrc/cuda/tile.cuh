@@ -1,0 +1,131 @@
+// CUDA's Tile and Lane for math/row_scan.h. A block stages a tile in shared memory, and a thread
+// scans one row of it at a time.
+#pragma once
+
+#include "cuda/staging.cuh"
+#include "math/row_scan.h"
+
+namespace fastexit::cuda {
+
+constexpr int kMaxCheckpoints = 128;
+
+// A tile has more rows than threads only when it holds whole rows, so that a thread never has to
+// keep the state of two rows.
+struct TileShape {
+  int rows, chunk_rounds;
+  int row_pitch, round_pitch;  // A plane is ordered as the gates are.
+  int plane_size;
+};
+
+template <class Real>
+struct Lane {
+  using Value = Real;
+  static constexpr bool kReportsBadValues = false;
+
+  Real* cells;
+  int plane_size, first_cell, round_pitch;
+  int64_t row;
+
+  FASTEXIT_INLINE Real& at(int plane, int i) const {
+    return cells[plane * plane_size + skew(first_cell + i * round_pitch)];
+  }
+  FASTEXIT_INLINE Real get(int plane, int i) const { return at(plane, i); }
+  FASTEXIT_INLINE void set(int plane, int i, Real value) const { at(plane, i) = value; }
+
+  // Raising would take a sync with the host.
+  FASTEXIT_INLINE void report_bad(bool) const {}
+
+  template <class Read>
+  FASTEXIT_INLINE Real gather(Read read) const {
+    return read(row);
+  }
+
+  FASTEXIT_INLINE void write(void* column, Real value) const {
+    static_cast<Real*>(column)[row] = value;
+  }
+
+  FASTEXIT_INLINE void write_index(int64_t* column, Real index) const {
+    column[row] = static_cast<int>(index);
+  }
+};
+
+template <class Real>
+struct Tile {
+  using Value = Real;
+
+  template <class State>
+  struct PerLane {
+    State state;
+    FASTEXIT_INLINE State& operator[](const Lane<Real>&) { return state; }
+  };
+
+  // In the thread's local memory, which the hardware interleaves, so these coalesce too.
+  template <class Prefix>
+  struct Checkpoints {
+    Prefix saved[kMaxCheckpoints];
+    FASTEXIT_INLINE explicit Checkpoints(Tile&) {}
+    FASTEXIT_INLINE Prefix& at(const Lane<Real>&, int chunk) { return saved[chunk]; }
+  };
+
+  TileShape shape;
+  int64_t first_row;
+  int rows;
+
+  __device__ __forceinline__ Tile(TileShape shape, int64_t all_rows)
+      : shape(shape),
+        first_row(int64_t{blockIdx.x} * shape.rows),
+        rows(static_cast<int>(smaller<int64_t>(shape.rows, all_rows - first_row))) {}
+
+  __device__ __forceinline__ int chunk_rounds() const { return shape.chunk_rounds; }
+  __device__ __forceinline__ void barrier() const { __syncthreads(); }
+  __device__ __forceinline__ bool barrier_all(bool condition) const {
+    return __syncthreads_and(condition);
+  }
+
+  template <class Body>
+  __device__ __forceinline__ void each_lane(Body body) const {
+    for (int row = threadIdx.x; row < rows; row += kTileThreads) {
+      Lane<Real> lane{shared_memory<Real>(), shape.plane_size, row * shape.row_pitch,
+                      shape.round_pitch, first_row + row};
+      body(lane);
+    }
+  }
+
+  __device__ __forceinline__ Runs runs_of(const Matrix& matrix, int rounds) const {
+    Runs runs{
+        rows, rounds, matrix.row_stride, matrix.round_stride, shape.row_pitch, shape.round_pitch};
+    if (rounds == 1 || (rows > 1 && matrix.row_stride < matrix.round_stride)) {
+      runs = {rounds,         rows, matrix.round_stride, matrix.row_stride, shape.round_pitch,
+              shape.row_pitch};
+    }
+    // Dense short rows are one long run.
+    if (runs.run_stride == runs.length * runs.item_stride &&
+        runs.run_pitch == runs.length * runs.item_pitch) {
+      runs.length *= runs.count;
+      runs.count = 1;
+    }
+    return runs;
+  }
+
+  template <class Stored>
+  __device__ __forceinline__ Stored* origin(const Matrix& matrix, Chunk chunk) const {
+    return static_cast<Stored*>(matrix.data) + first_row * matrix.row_stride +
+           chunk.first * matrix.round_stride;
+  }
+
+  __device__ __forceinline__ void load(const Matrix& matrix, int plane, Chunk chunk) const {
+    const Runs runs = runs_of(matrix, chunk.count);
+    with_storage<Real>(matrix.dtype, [&](auto stored) {
+      stage_in(origin<const decltype(stored)>(matrix, chunk), runs, plane * shape.plane_size);
+    });
+  }
+
+  __device__ __forceinline__ void store(const Matrix& matrix, int plane, Chunk chunk) const {
+    const Runs runs = runs_of(matrix, chunk.count);
+    with_storage<Real>(matrix.dtype, [&](auto stored) {
+      stage_out(origin<decltype(stored)>(matrix, chunk), runs, plane * shape.plane_size);
+    });
+  }
+};
+
+}  // namespace fastexit::cuda

@@ -1,0 +1,132 @@
+// What the scans over gates share: reading gates and per-row arguments, and renormalizing.
+#pragma once
+
+#include <type_traits>
+
+#include "api/halt.h"
+#include "math/gate.h"
+#include "math/row_scan.h"
+
+namespace fastexit {
+
+// Rescales a row's masses to sum to 1. Logits so low that every mass underflows still have ratios,
+// so stop chances are divided by exp(shift) before they are formed.
+template <class V, bool kLogits>
+struct Normalizer {
+  V shift;
+  V total;  // Of the shifted masses.
+  V reach;  // Only used while summing.
+
+  FASTEXIT_INLINE V weight(V gate, Chances<V> chances) const {
+    if constexpr (kLogits) {
+      return select(gate < 0, exp_nonpositive(gate - shift) * chances.stay, chances.stop);
+    } else {
+      return chances.stop;
+    }
+  }
+
+  FASTEXIT_INLINE V log_weight(V log_stop) const {
+    return (log_stop - shift) - log_nonnegative(total);
+  }
+};
+
+template <class RealType, bool kLogits>
+struct GateScan {
+  using Real = RealType;
+  static constexpr int kGatePlane = 0;
+  static constexpr int kNormalizerSweeps = kLogits ? 2 : 1;
+  static constexpr bool kReverse = false, kMayEndEarly = false;
+
+  Gates gates;
+  int planes = 1;
+
+  explicit GateScan(const Gates& gates) : gates(gates) {}
+
+  int add_plane(bool wanted) { return wanted ? planes++ : -1; }
+
+  FASTEXIT_INLINE int rounds() const { return gates.rounds; }
+
+  // `transform` sees a value at its own precision, before it is rounded to Real.
+  template <class Lane, class Transform>
+  static FASTEXIT_INLINE auto read(const Lane& lane, const Column& column, Transform transform) {
+    const auto from = [&](auto* data) FASTEXIT_INLINE_LAMBDA {
+      if (column.stride == 1) {
+        return lane.gather([&](int64_t row) { return Real(transform(data[row])); });
+      }
+      return lane.gather([&](int64_t row) { return Real(transform(data[row * column.stride])); });
+    };
+    return column.dtype == Dtype::kFloat64 ? from(static_cast<const double*>(column.data))
+                                           : from(static_cast<const float*>(column.data));
+  }
+
+  template <class Lane, class V = typename Lane::Value>
+  static FASTEXIT_INLINE V read_or_zero(const Lane& lane, const Column& column) {
+    return column.data ? read(lane, column, [](auto value) { return value; }) : V(0);
+  }
+
+  template <class Lane, class V = typename Lane::Value>
+  FASTEXIT_INLINE Window<V> read_window(Lane& lane) const {
+    V last = Real(gates.max_rounds - 1);
+    if (gates.budgets) {
+      const V budget = lane.gather([&](int64_t row) { return Real(gates.budgets[row]); });
+      lane.report_bad(budget < 1);
+      last = smaller(larger(budget - 1, V(0)), last);
+    }
+    const V first = smaller(V(Real(gates.min_rounds - 1)), last);
+    return {first, last, gates.tail == Tail::kForce ? last : V(-1)};
+  }
+
+  template <class Lane, class V>
+  FASTEXIT_INLINE V read_gate(Lane& lane, int i, const Window<V>& window, V round) const {
+    V gate = lane.get(kGatePlane, i);
+    if constexpr (!kLogits) {
+      const auto bad = Gate<V, kLogits>::is_out_of_range(gate);
+      lane.report_bad(bad);
+      if constexpr (!Lane::kReportsBadValues) gate = select(bad, V(Limits<Real>::kNan), gate);
+    }
+    return window.template apply<kLogits>(gate, round);
+  }
+
+  template <class V>
+  FASTEXIT_INLINE Normalizer<V, kLogits> start_normalizer() const {
+    if (gates.tail != Tail::kRenormalize) return {V(0), V(1), V(1)};
+    return {V(kLogits ? -Limits<Real>::kInfinity : 0), V(0), V(1)};
+  }
+
+  // Finds the shift, then the total. A row with no mass at all becomes a forced one.
+  template <class Lane, class V>
+  FASTEXIT_INLINE void sweep_normalizer(int pass, Lane& lane, Window<V>& window,
+                                        Normalizer<V, kLogits>& norm, Chunk chunk) const {
+    const bool finds_shift = kLogits && pass == 0;
+    V round = Real(chunk.first);
+    for (int i = 0; i < chunk.count; ++i, round = round + 1) {
+      const V gate = read_gate(lane, i, window, round);
+      if (finds_shift) {
+        norm.shift = larger(gate, norm.shift);
+      } else {
+        const Chances<V> chances = Gate<V, kLogits>::chances(gate);
+        norm.total = norm.total + norm.reach * norm.weight(gate, chances);
+        norm.reach = norm.reach * chances.stay;
+      }
+    }
+    if (chunk.first + chunk.count < rounds()) return;
+    if (finds_shift) {
+      norm.shift = select(norm.shift < -Limits<Real>::kMax, V(0), smaller(norm.shift, V(0)));
+    } else {
+      const auto empty = norm.total == 0;
+      window.forced = select(empty, window.last, window.forced);
+      norm.total = select(empty, V(1), norm.total);
+    }
+  }
+};
+
+// Calls `visit(Real{}, std::bool_constant<kLogits>{})`.
+template <class Visit>
+auto with_gate_kind(const Gates& gates, Visit visit) {
+  const auto with_real = [&](auto real) {
+    return gates.logits ? visit(real, std::true_type{}) : visit(real, std::false_type{});
+  };
+  return gates.values.dtype == Dtype::kFloat64 ? with_real(double{}) : with_real(float{});
+}
+
+}  // namespace fastexit

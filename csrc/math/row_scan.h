@@ -1,0 +1,109 @@
+// The order of work in a kernel that scans rows of gates, shared by every back end.
+//
+// A back end supplies a Tile: some rows, and scratch planes that hold `tile.chunk_rounds()` rounds
+// of them. It copies between matrices and planes (`load`, `store`), and hands out Lanes
+// (`each_lane`). A Lane is one row on CUDA and a SIMD vector of rows on a CPU.
+//
+// A Scan supplies the arithmetic:
+//   State<V>, start, finish   what a lane carries from round to round
+//   sweeps, sweep             preliminary passes over the rounds, which write no output
+//   scan                      the pass that fills the output planes
+//   load, store               the planes that a pass reads and writes
+//   kReverse                  `scan` runs from the last round to the first. It needs the planes
+//                             that `replay` fills, going forward from `State::prefix`.
+//   kMayEndEarly, is_done     no later round can change the results
+#pragma once
+
+#include "math/scalar.h"
+
+namespace fastexit {
+
+struct Chunk {
+  int first;
+  int count;
+};
+
+// What `Scan::load` is told when the pass is not one of the sweeps.
+constexpr int kReplayPass = -1, kScanPass = -2;
+
+// The usual case: a tile holds whole rows, so every pass runs on one load.
+template <class Scan, class Tile>
+FASTEXIT_INLINE void scan_whole_rows(const Scan& op, Tile& tile) {
+  const Chunk row{0, op.rounds()};
+  op.load(tile, row, kScanPass);
+  tile.barrier();
+  tile.each_lane([&](auto& lane) FASTEXIT_INLINE_LAMBDA {
+    auto state = op.start(lane);
+    for (int pass = 0; pass < op.sweeps(); ++pass) op.sweep(pass, lane, state, row);
+    if constexpr (Scan::kReverse) op.replay(lane, state, row);
+    op.scan(lane, state, row);
+    op.finish(lane, state);
+  });
+  tile.barrier();
+  op.store(tile, row);
+}
+
+template <class Scan, class Tile>
+FASTEXIT_INLINE void scan_in_chunks(const Scan& op, Tile& tile) {
+  using State = typename Scan::template State<typename Tile::Value>;
+  typename Tile::template PerLane<State> states;
+  const int size = tile.chunk_rounds(), chunks = ceil_div(op.rounds(), size);
+  const auto chunk_at = [&](int k) {
+    return Chunk{k * size, smaller(size, op.rounds() - k * size)};
+  };
+  const auto run_pass = [&](int pass, Chunk chunk, auto body) FASTEXIT_INLINE_LAMBDA {
+    op.load(tile, chunk, pass);
+    tile.barrier();
+    tile.each_lane([&](auto& lane) FASTEXIT_INLINE_LAMBDA {
+      State state = states[lane];  // A copy, so that it can live in registers.
+      body(lane, state);
+      states[lane] = state;
+    });
+    tile.barrier();
+  };
+
+  tile.each_lane([&](auto& lane) FASTEXIT_INLINE_LAMBDA { states[lane] = op.start(lane); });
+  for (int pass = 0; pass < op.sweeps(); ++pass) {
+    for (int k = 0; k < chunks; ++k) {
+      run_pass(pass, chunk_at(k), [&](auto& lane, State& state) FASTEXIT_INLINE_LAMBDA {
+        op.sweep(pass, lane, state, chunk_at(k));
+      });
+    }
+  }
+
+  if constexpr (Scan::kReverse) {
+    typename Tile::template Checkpoints<decltype(State::prefix)> checkpoints(tile);
+    for (int k = 0; k < chunks - 1; ++k) {
+      run_pass(kReplayPass, chunk_at(k), [&](auto& lane, State& state) FASTEXIT_INLINE_LAMBDA {
+        checkpoints.at(lane, k) = state.prefix;
+        op.replay(lane, state, chunk_at(k));
+      });
+    }
+    for (int k = chunks - 1; k >= 0; --k) {
+      run_pass(kScanPass, chunk_at(k), [&](auto& lane, State& state) FASTEXIT_INLINE_LAMBDA {
+        if (k < chunks - 1) state.prefix = checkpoints.at(lane, k);
+        op.replay(lane, state, chunk_at(k));
+        op.scan(lane, state, chunk_at(k));
+      });
+      op.store(tile, chunk_at(k));
+      tile.barrier();
+    }
+  } else {
+    for (int k = 0; k < chunks; ++k) {
+      bool done = true;
+      run_pass(kScanPass, chunk_at(k), [&](auto& lane, State& state) FASTEXIT_INLINE_LAMBDA {
+        op.scan(lane, state, chunk_at(k));
+        if constexpr (Scan::kMayEndEarly) done &= op.is_done(lane, state, (k + 1) * size);
+      });
+      op.store(tile, chunk_at(k));
+      if constexpr (Scan::kMayEndEarly) {
+        if (tile.barrier_all(done)) break;
+      } else {
+        tile.barrier();
+      }
+    }
+  }
+  tile.each_lane([&](auto& lane) FASTEXIT_INLINE_LAMBDA { op.finish(lane, states[lane]); });
+}
+
+}  // namespace fastexit

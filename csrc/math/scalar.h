@@ -1,0 +1,85 @@
+// The operations that the recurrences are written in, for one float or double. cpu/vector.h and
+// cpu/vector_math.h give the same names to SIMD vectors.
+#pragma once
+
+#include <cfloat>
+#include <cmath>
+
+#include "api/types.h"
+
+namespace fastexit {
+
+template <class Real>
+struct Limits;
+
+template <>
+struct Limits<float> {
+  static constexpr Dtype kDtype = Dtype::kFloat32;
+  static constexpr float kEpsilon = FLT_EPSILON, kMin = FLT_MIN, kMax = FLT_MAX;
+  static constexpr float kInfinity = __builtin_huge_valf(), kNan = __builtin_nanf("");
+};
+
+template <>
+struct Limits<double> {
+  static constexpr Dtype kDtype = Dtype::kFloat64;
+  static constexpr double kEpsilon = DBL_EPSILON, kMin = DBL_MIN, kMax = DBL_MAX;
+  static constexpr double kInfinity = __builtin_huge_val(), kNan = __builtin_nan("");
+};
+
+// The scalar type inside a value. cpu/vector.h specializes it.
+template <class V>
+struct ScalarOf {
+  using type = V;
+};
+template <class V>
+using RealOf = typename ScalarOf<V>::type;
+template <class V>
+using LimitsOf = Limits<RealOf<V>>;
+
+template <class V>
+FASTEXIT_INLINE V select(bool condition, V yes, V no) {
+  return condition ? yes : no;
+}
+
+// Both give `b` when either is NaN, as x86's instructions do.
+template <class V>
+FASTEXIT_INLINE V smaller(V a, V b) {
+  return a < b ? a : b;
+}
+template <class V>
+FASTEXIT_INLINE V larger(V a, V b) {
+  return a > b ? a : b;
+}
+
+FASTEXIT_INLINE bool all(bool condition) { return condition; }
+FASTEXIT_INLINE bool any(bool condition) { return condition; }
+
+FASTEXIT_INLINE float magnitude(float x) { return ::fabsf(x); }
+FASTEXIT_INLINE double magnitude(double x) { return ::fabs(x); }
+
+FASTEXIT_INLINE float multiply_add(float a, float b, float c) { return ::fmaf(a, b, c); }
+FASTEXIT_INLINE double multiply_add(double a, double b, double c) { return ::fma(a, b, c); }
+
+FASTEXIT_INLINE float exp_nonpositive(float x) { return ::expf(x); }
+FASTEXIT_INLINE double exp_nonpositive(double x) { return ::exp(x); }
+
+FASTEXIT_INLINE float log_nonnegative(float x) { return ::logf(x); }
+FASTEXIT_INLINE double log_nonnegative(double x) { return ::log(x); }
+
+// log(1 + x) for x in [-1/2, 1].
+FASTEXIT_INLINE float log1p_small(float x) { return ::log1pf(x); }
+FASTEXIT_INLINE double log1p_small(double x) { return ::log1p(x); }
+
+// a / b for b in [1, 2].
+FASTEXIT_INLINE double divide_near_one(double a, double b) { return a / b; }
+FASTEXIT_INLINE float divide_near_one(float a, float b) {
+#ifdef __CUDA_ARCH__
+  // In this range one Newton step replaces the division's range checks and slow path.
+  const float estimate = __fdividef(1.0f, b);
+  return a * ::fmaf(::fmaf(-b, estimate, 1.0f), estimate, estimate);
+#else
+  return a / b;
+#endif
+}
+
+}  // namespace fastexit
