@@ -1,0 +1,25 @@
+"""Fused kernels that decide when a looped model should stop."""
+
+from fastexit import policies, reference
+from fastexit._core.results import ActResult, HaltResult
+from fastexit._core.signals import Signals
+from fastexit.evaluation import *  # noqa: F403
+from fastexit.ops.build import build_info
+from fastexit.ops.halting import act, exit_mass, halt, sample_exit, threshold_exit
+from fastexit.runtime import *  # noqa: F403
+
+__version__ = build_info().version
+
+__all__ = [
+    "ActResult",
+    "HaltResult",
+    "Signals",
+    "act",
+    "build_info",
+    "exit_mass",
+    "halt",
+    "policies",
+    "reference",
+    "sample_exit",
+    "threshold_exit",
+]

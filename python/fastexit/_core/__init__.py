@@ -1,0 +1,1 @@
+"""Argument checks and result types, shared by the reference and the ops."""

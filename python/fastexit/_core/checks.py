@@ -1,0 +1,93 @@
+"""Checks of arguments that any op may take. Each error names the argument and what came."""
+
+from collections.abc import Callable
+from numbers import Integral, Real
+
+import torch
+from torch import Tensor
+from torch.fx.experimental.proxy_tensor import get_proxy_mode
+
+FLOAT_DTYPES = (torch.float32, torch.bfloat16, torch.float16, torch.float64)
+INTEGER_DTYPES = (torch.int64, torch.int32, torch.int16, torch.int8, torch.uint8)
+
+
+def result_dtype(dtype: torch.dtype) -> torch.dtype:
+    return dtype if dtype is torch.float64 else torch.float32
+
+
+def as_tensor(name: str, value: object) -> Tensor:
+    if not isinstance(value, Tensor):
+        raise TypeError(f"{name} must be a tensor, got {type(value).__name__}")
+    return value
+
+
+def as_float(name: str, value: object) -> float:
+    if type(value) is float:
+        return value
+    if isinstance(value, bool) or not isinstance(value, (Real, torch.SymFloat)):
+        raise TypeError(f"{name} must be a number, got {type(value).__name__}")
+    return float(value)
+
+
+def as_int(name: str, value: object) -> int:
+    if type(value) is int or isinstance(value, torch.SymInt):
+        return value  # type: ignore[return-value]
+    if isinstance(value, bool) or not isinstance(value, Integral):
+        raise TypeError(f"{name} must be an integer, got {type(value).__name__}")
+    return int(value)
+
+
+def check_choice(name: str, value: object, choices: tuple[str, ...]) -> None:
+    if value not in choices:
+        raise ValueError(f"{name} must be one of {', '.join(map(repr, choices))}, got {value!r}")
+
+
+def check_dtype(name: str, tensor: Tensor, dtypes: tuple[torch.dtype, ...] = FLOAT_DTYPES) -> None:
+    if tensor.dtype not in dtypes:
+        expected = ", ".join(str(dtype).removeprefix("torch.") for dtype in dtypes)
+        raise TypeError(f"{name} must have one of the dtypes {expected}, got {tensor.dtype}")
+    if tensor.layout is not torch.strided or tensor.is_nested:
+        raise TypeError(f"{name} must be a dense tensor, got a sparse or nested one")
+
+
+def check_device(name: str, tensor: Tensor, device: torch.device) -> None:
+    if tensor.device != device:
+        raise ValueError(f"{name} must be on {device} with the other inputs, got {tensor.device}")
+
+
+def check_per_row(
+    name: str,
+    tensor: Tensor,
+    rows: torch.Size,
+    device: torch.device,
+    dtypes: tuple[torch.dtype, ...] = FLOAT_DTYPES,
+) -> None:
+    """Axes of size 1 broadcast. Missing axes do not: [batch] would silently be read as [tokens]."""
+    check_dtype(name, tensor, dtypes)
+    check_device(name, tensor, device)
+    if tensor.dim() and (
+        tensor.dim() != len(rows)
+        or any(size != 1 and size != full for size, full in zip(tensor.shape, rows, strict=True))
+    ):
+        raise ValueError(
+            f"{name} must have one value a row, shape {list(rows)} (an axis may be 1), "
+            f"got {list(tensor.shape)}"
+        )
+
+
+def check_values(
+    requirement: str, tensor: Tensor, is_bad: Callable[[Tensor], Tensor], advice: str = ""
+) -> None:
+    """Reads the values on the host, so it does nothing while a graph is traced."""
+    if torch.compiler.is_compiling() or get_proxy_mode() is not None:
+        return
+    # Outside vmap and its kin, where a check may depend on the data.
+    with torch._C._DisableFuncTorch():
+        values = torch.func.debug_unwrap(tensor).detach()
+        if type(values) is not Tensor or values.is_meta:
+            return
+        bad = is_bad(values)
+        if bad.any():
+            position = bad.flatten().byte().argmax()
+            where = [int(k) for k in torch.unravel_index(position, bad.shape)] if bad.dim() else []
+            raise ValueError(f"{requirement}, got {values[tuple(where)].item()} at {where}{advice}")

@@ -1,0 +1,1 @@
+"""The custom ops: allocation, `torch.ops.fastexit`, fake kernels and autograd."""

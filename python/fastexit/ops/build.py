@@ -1,0 +1,51 @@
+"""What was built, and which instruction set is in use."""
+
+import os
+from dataclasses import dataclass
+
+from fastexit import _native
+from fastexit._core.checks import check_choice
+
+
+@dataclass(frozen=True)
+class BuildInfo:
+    """The result of `build_info`."""
+
+    version: str
+    compiler: str
+    openmp: bool
+    """Without it, the CPU kernels run on one thread."""
+    instruction_set: str
+    """The one in use."""
+    instruction_sets: tuple[str, ...]
+    """Those that are built and that this processor has."""
+    cuda_version: str | None
+    """None when the CUDA kernels were not built."""
+    cuda_architectures: tuple[str, ...]
+
+    def __str__(self) -> str:
+        threads = "OpenMP threads" if self.openmp else "one thread (built without OpenMP)"
+        cuda = f"{self.cuda_version}, for {', '.join(self.cuda_architectures)}"
+        return (
+            f"fastexit {self.version}, built by {self.compiler}\n"
+            f"CPU: {self.instruction_set} (of {', '.join(self.instruction_sets)}), {threads}\n"
+            f"CUDA: {cuda if self.cuda_version else 'not built; CUDA tensors use the reference'}"
+        )
+
+
+def build_info() -> BuildInfo:
+    """Says what was built and which instruction set is in use. `python -m fastexit` prints it."""
+    return BuildInfo(
+        _native.version,
+        _native.compiler,
+        _native.openmp,
+        _native.instruction_set(),
+        tuple(_native.instruction_sets()),
+        _native.cuda_version,
+        tuple(_native.cuda_architectures.split()),
+    )
+
+
+if _chosen := os.environ.get("FASTEXIT_INSTRUCTION_SET"):
+    check_choice("FASTEXIT_INSTRUCTION_SET", _chosen, tuple(_native.instruction_sets()))
+    _native.set_instruction_set(_chosen)

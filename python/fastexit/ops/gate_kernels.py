@@ -1,0 +1,178 @@
+"""Calls of the native halting kernel, and the layout of what it writes."""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from fastexit import _native
+from fastexit._core.checks import check_device, check_dtype, result_dtype
+from fastexit._core.gates import TAILS, Gates, check_gate_values, check_gates
+from fastexit.ops.launch import (
+    DTYPE_CODES,
+    HUGE_PAGE_ELEMENTS,
+    as_column,
+    as_matrix,
+    column_args,
+    launch,
+    matrix_args,
+    prefer_huge_pages,
+)
+
+# The kernel's outputs, in the order of its arguments.
+REACH, MASS, CDF, EXPECTED_ROUNDS, THRESHOLD_INDEX, SAMPLE_INDEX = range(6)
+ACT_WEIGHTS, ACT_INDEX, ACT_REMAINDER, PONDER_COST = range(6, 10)
+PER_ROUND = (REACH, MASS, CDF, ACT_WEIGHTS)
+PER_ROW = (EXPECTED_ROUNDS, ACT_REMAINDER, PONDER_COST)
+
+
+class Request(NamedTuple):
+    """What one launch is to write."""
+
+    outputs: tuple[int, ...]
+    tail: str = "force"
+    threshold: float | None = None
+    thresholds: Tensor | None = None
+    uniform: Tensor | None = None
+    act_eps: float | None = None
+    log_mass: bool = False
+
+
+def is_rounds_first(tensor: Tensor) -> bool:
+    return not tensor.is_contiguous() and tensor.movedim(-1, 0).is_contiguous()
+
+
+def empty_per_round(like: Tensor, dtype: torch.dtype) -> Tensor:
+    """Rounds-first when `like` is, and otherwise contiguous."""
+    if is_rounds_first(like):
+        return like.new_empty((like.shape[-1], *like.shape[:-1]), dtype=dtype).movedim(0, -1)
+    return torch.empty_like(like, dtype=dtype, memory_format=torch.contiguous_format)
+
+
+def allocate(gates: Gates, request: Request) -> list[Tensor]:
+    check_gates(gates, *request[1:6])
+    values = gates.values
+    dtype = result_dtype(values.dtype)
+    # A bare empty_like is the cheapest allocation, so each kind of output is spelled out once.
+    per_round = per_row = index = None
+    outputs = []
+    for output in request.outputs:
+        if output in PER_ROUND:
+            per_round = (
+                empty_per_round(values, dtype) if per_round is None else torch.empty_like(per_round)
+            )
+            outputs.append(per_round)
+        elif output in PER_ROW:
+            per_row = (
+                values.new_empty(values.shape[:-1], dtype=dtype)
+                if per_row is None
+                else torch.empty_like(per_row)
+            )
+            outputs.append(per_row)
+        else:
+            index = (
+                values.new_empty(values.shape[:-1], dtype=torch.int64)
+                if index is None
+                else torch.empty_like(index)
+            )
+            outputs.append(index)
+    return outputs
+
+
+def gate_args(gates: Gates, tail: str) -> tuple[tuple[object, ...], object]:
+    """The native `Gates` struct, and the tensors that must outlive the launch."""
+    values, logits, min_rounds, max_rounds, budgets, _ = gates
+    rounds = values.shape[-1]
+    if values.is_contiguous():
+        matrix: object = values.data_ptr(), DTYPE_CODES[values.dtype], rounds, 1
+    else:
+        values = as_matrix(values)
+        matrix = matrix_args(values)
+    if budgets is not None:
+        budgets = budgets.long().expand(gates.values.shape[:-1]).contiguous()
+    args = (
+        matrix,
+        values.numel() // rounds,
+        rounds,
+        logits,
+        TAILS.index(tail),
+        min_rounds,
+        rounds if max_rounds is None else min(max_rounds, rounds),
+        None if budgets is None else budgets.data_ptr(),
+    )
+    return args, (values, budgets)
+
+
+def run_forward(gates: Gates, request: Request) -> list[Tensor]:
+    outputs = allocate(gates, request)
+    wanted, tail, threshold, thresholds, uniform, act_eps, log_mass = request
+    values = gates.values
+    if gates.validate and not values.is_cpu:
+        check_gate_values(gates, thresholds, uniform)
+    size = values.numel()
+    if size == 0:
+        return outputs
+    if size >= HUGE_PAGE_ELEMENTS:
+        prefer_huge_pages(outputs)
+
+    pointers: list[int | None] = [None] * (PONDER_COST + 1)
+    for place, output in zip(wanted, outputs, strict=True):
+        pointers[place] = output.data_ptr()
+    described, _alive = gate_args(gates, tail)
+    limits = None if thresholds is None else as_column(thresholds, values.shape[:-1])
+    draws = None if uniform is None else as_column(uniform, values.shape[:-1])
+    args = (
+        described,
+        log_mass,
+        threshold,
+        column_args(limits),
+        column_args(draws),
+        act_eps,
+        not outputs[0].is_contiguous(),
+        *pointers,
+    )
+    if launch(_native.kernels.halt_forward, args, values):
+        check_gate_values(gates, thresholds, uniform)
+    return outputs
+
+
+def allocate_gradient(
+    gates: Gates, tail: str, act_eps: float | None, grads: Sequence[Tensor | None]
+) -> Tensor:
+    """`grads` are those of PER_ROUND and then PER_ROW."""
+    check_gates(gates, tail, act_eps=act_eps)
+    values = gates.values
+    for place, grad in enumerate(grads):
+        if grad is not None:
+            check_dtype("a gradient", grad, (result_dtype(values.dtype),))
+            check_device("a gradient", grad, values.device)
+            shape = values.shape if place < len(PER_ROUND) else values.shape[:-1]
+            if grad.shape != shape:
+                raise ValueError(
+                    f"a gradient must have shape {list(shape)}, got {list(grad.shape)}"
+                )
+    return empty_per_round(values, values.dtype)
+
+
+def run_backward(
+    gates: Gates, tail: str, act_eps: float | None, log_mass: bool, grads: Sequence[Tensor | None]
+) -> Tensor:
+    result = allocate_gradient(gates, tail, act_eps, grads)
+    if result.numel() == 0:
+        return result
+    prefer_huge_pages([result])
+    described, _alive = gate_args(gates, tail)
+    matrices = [None if grad is None else as_matrix(grad) for grad in grads[: len(PER_ROUND)]]
+    columns = [None if grad is None else grad.reshape(-1) for grad in grads[len(PER_ROUND) :]]
+    args = (
+        described,
+        log_mass,
+        act_eps,
+        *map(matrix_args, matrices),
+        *map(column_args, columns),
+        matrix_args(as_matrix(result)),
+    )
+    if launch(_native.kernels.halt_backward, args, result):
+        check_gate_values(gates)
+    return result

@@ -1,0 +1,3 @@
+"""Label-free stopping rules."""
+
+__all__: list[str] = []

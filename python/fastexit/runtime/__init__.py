@@ -1,0 +1,3 @@
+"""The loop that skips finished rows, KV cache rules and routers."""
+
+__all__: list[str] = []
