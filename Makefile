@@ -1,0 +1,52 @@
+# Every target sets up what it needs in .venv. To use the active environment's torch and build tools
+# instead, with no network: make VENV= test bench
+VENV ?= .venv
+TORCH ?= torch==2.13.0
+PYTHON := $(if $(VENV),$(VENV)/bin/python,python3)
+TOOLS := $(if $(VENV),$(VENV)/ready)
+NATIVE_SOURCES = $(shell find csrc tests -name '*.h' -o -name '*.cpp' -o -name '*.cu' -o -name '*.cuh')
+
+# One architecture keeps a development build short.
+export CUDAARCHS ?= $(if $(shell nvidia-smi -L 2>/dev/null | grep '^GPU'),native,90)
+
+.PHONY: demo test bench lint format build gpu-check
+
+demo: build
+	$(PYTHON) examples/halting.py
+
+test: build
+	$(PYTHON) -m pytest -q
+	$(PYTHON) -m tests.emulation.run
+
+bench: build
+	$(PYTHON) -m benchmarks $(BENCH)
+
+# Builds, checks and times on a machine with a GPU.
+gpu-check: build
+	$(PYTHON) -c 'import torch; assert torch.cuda.is_available(), "this torch sees no GPU"'
+	$(PYTHON) -m pytest -q -k 'cuda or gpu'
+	for tool in memcheck racecheck synccheck; do \
+	  PYTORCH_NO_CUDA_MEMORY_CACHING=1 compute-sanitizer --tool $$tool --error-exitcode 1 \
+	    --kernel-name kns=fastexit $(PYTHON) -m pytest -q -m 'kernel and not slow' -k cuda || exit; \
+	done
+	$(PYTHON) -m benchmarks --device cuda $(BENCH)
+
+lint: build
+	$(PYTHON) -m ruff check .
+	$(PYTHON) -m ruff format --check .
+	$(dir $(shell command -v $(PYTHON)))clang-format --dry-run --Werror $(NATIVE_SOURCES)
+	$(PYTHON) -m mypy
+
+format: $(TOOLS)
+	$(PYTHON) -m ruff check --fix-only -q .
+	$(PYTHON) -m ruff format -q .
+	$(dir $(shell command -v $(PYTHON)))clang-format -i $(NATIVE_SOURCES)
+
+build: $(TOOLS)
+	$(PYTHON) -m pip install -q --no-build-isolation --no-deps -Cbuild-dir=build/dev -e .
+
+$(VENV)/ready: pyproject.toml
+	python3 -m venv $(VENV)
+	$(PYTHON) -m pip install -q 'pip>=25.1'
+	$(PYTHON) -m pip install -q '$(TORCH)' --group dev
+	touch $@
