@@ -12,6 +12,8 @@
 #include "api/halt.h"
 #include "api/policy.h"
 #include "api/runtime.h"
+#include "api/signals.h"
+#include "api/states.h"
 #include "cpu/machine.h"
 
 namespace py = pybind11;
@@ -167,6 +169,8 @@ PYBIND11_MODULE(_native, module) {
 
   py::module_ kernels = module.def_submodule("kernels");
   define(kernels, HaltKernels{});
+  define(kernels, StateKernels{});
+  define(kernels, SignalKernels{});
   define(kernels, PolicyKernels{});
   define(kernels, RuntimeKernels{});
 }

@@ -8,36 +8,41 @@
 namespace fastexit::cpu {
 namespace {
 
-inline int knob(const char* name, int fallback) {
-  const char* v = getenv(name);
-  return v ? atoi(v) : fallback;
-}
-
-template <class Real>
-TileShape choose_shape(const Gates& gates) {
-  constexpr int kWidth = kLanes<Real>;
-  const bool rounds_first = gates.values.row_stride == 1 && gates.rows >= kWidth;
-  const int chunk = smaller(gates.rounds, rounds_first ? knob("FC", 8) : knob("LC", 256));
-  const int plane_bytes = rounds_first ? knob("FB", 8192) : knob("LB", 4096);
-  const int64_t vectors =
-      smaller<int64_t>(smaller(larger(plane_bytes / kVectorBytes / chunk, 1), kMaxTileVectors),
-                       ceil_div<int64_t>(gates.rows, kWidth));
-  return {static_cast<int>(vectors) * kWidth, chunk};
-}
-
+// As many vectors as the registers allow. float64 is for checking, and is kept quick to compile.
 template <class Scan, class Real = typename Scan::Real>
+using LaneFor = Lane<Bundle<Real, !kIsSingle<Real>       ? 1
+                                  : kIsa == Isa::kAvx512 ? 4
+                                                         : 2>>;
+
+// Planes stay within the L1 cache where they can. Rounds-first gates get short chunks of many rows,
+// so that each round is a long run in memory; rounds-last gates get whole rows for the same reason,
+// unless short chunks let the scan end early.
+template <class Scan>
+TileShape choose_shape(const Gates& gates) {
+  using V = typename LaneFor<Scan>::Value;
+  const bool rounds_first = gates.values.row_stride == 1 && gates.rows >= V::kWidth;
+  const int chunk = smaller(gates.rounds, rounds_first ? 8 : Scan::kMayEndEarly ? 64 : 256);
+  const int plane_bytes = rounds_first ? 8192 : 4096;
+  const int fitting = larger(plane_bytes / int{sizeof(V)} / chunk, 1);
+  const int64_t needed = ceil_div<int64_t>(gates.rows, V::kWidth);
+  return {static_cast<int>(smaller<int64_t>(smaller(fitting, kMaxTileLanes), needed)) * V::kWidth,
+          chunk};
+}
+
+template <class Scan>
 Status scan_tiles(const Scan& shared, TileShape shape, int64_t begin, int64_t end) {
+  using ScanTile = Tile<LaneFor<Scan>>;
   const Scan op = shared;  // No store can alias a local copy, so its members stay in registers.
   const int chunks = ceil_div(op.rounds(), shape.chunk_rounds);
-  size_t bytes = Tile<Real>::scratch_bytes(shape, op.planes);
+  size_t bytes = ScanTile::scratch_bytes(shape, op.planes);
   if constexpr (Scan::kReverse) {
-    using State = typename Scan::template State<Vector<Real>>;
-    bytes += sizeof(State::prefix) * (chunks - 1) * (shape.rows / kLanes<Real>);
+    using State = typename Scan::template State<typename ScanTile::Value>;
+    bytes += sizeof(State::prefix) * (chunks - 1) * (shape.rows / ScanTile::kWidth);
   }
   const Scratch scratch(bytes);
   if (!scratch.data) return Status::kOutOfMemory;
 
-  Tile<Real> tile(shape, op.planes, scratch.data);
+  ScanTile tile(shape, op.rounds(), op.planes, Scan::kReverse, scratch.data);
   for (int64_t k = begin; k < end; ++k) {
     tile.move_to(k * shape.rows, op.gates.rows);
     chunks == 1 ? scan_whole_rows(op, tile) : scan_in_chunks(op, tile);
@@ -48,7 +53,7 @@ Status scan_tiles(const Scan& shared, TileShape shape, int64_t begin, int64_t en
 template <class Scan>
 Status run_scan(const Scan& op, int threads) {
   constexpr int64_t kGatesWorthAThread = 8192;
-  const TileShape shape = choose_shape<typename Scan::Real>(op.gates);
+  const TileShape shape = choose_shape<Scan>(op.gates);
   return parallel_ranges(
       ceil_div<int64_t>(op.gates.rows, shape.rows),
       useful_threads(threads, op.gates.rows * op.rounds(), kGatesWorthAThread),

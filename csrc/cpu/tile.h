@@ -1,116 +1,46 @@
-// The CPU's Tile and Lane for math/row_scan.h. A plane holds each round's rows side by side, so a
+// The CPU's Tile for math/row_scan.h. A plane holds each round's rows side by side, so a
 // SIMD vector spans rows and the recurrence needs no work across lanes.
 #pragma once
 
 #include "cpu/convert.h"
+#include "cpu/lane.h"
 #include "cpu/transpose.h"
-#include "cpu/vector_math.h"
 #include "math/row_scan.h"
 
 namespace fastexit::cpu {
 namespace {
 
-constexpr int kMaxTileVectors = 64;
+constexpr int kMaxTileLanes = 32;
 
 struct TileShape {
-  int rows;  // A whole number of vectors.
+  int rows;  // A whole number of Lanes.
   int chunk_rounds;
 };
 
-template <class Real>
-struct Lane {
-  using Value = Vector<Real>;
-  static constexpr bool kReportsBadValues = true;
-  static constexpr int kWidth = kLanes<Real>;
-
-  Real* cells;
-  int plane_size, pitch;
-  int slot;
-  int64_t first_row;
-  int rows;  // The lanes past these are padding.
-  Mask<Real> bad;
-
-  FASTEXIT_INLINE Value get(int plane, int i) const {
-    return Value::load(cells + int64_t{plane} * plane_size + int64_t{i} * pitch);
-  }
-
-  FASTEXIT_INLINE void set(int plane, int i, Value value) const {
-    value.store(cells + int64_t{plane} * plane_size + int64_t{i} * pitch);
-  }
-
-  FASTEXIT_INLINE void report_bad(Mask<Real> mask) { bad = bad | mask; }
-
-  // Padding repeats the last row, so it cannot be a bad value of its own.
-  template <class Read>
-  FASTEXIT_INLINE Value gather(Read read) const {
-    Real values[kWidth];
-    if (rows == kWidth) {
-#pragma GCC unroll 1
-      for (int k = 0; k < kWidth; ++k) values[k] = read(first_row + k);
-    } else {
-#pragma GCC unroll 1
-      for (int k = 0; k < kWidth; ++k) values[k] = read(first_row + smaller(k, rows - 1));
-    }
-    return Value::load(values);
-  }
-
-  FASTEXIT_INLINE void write(void* column, Value value) const {
-    write_pack(static_cast<Real*>(column) + first_row, value.raw);
-  }
-
-  FASTEXIT_INLINE void write_index(int64_t* column, Value index) const {
-    const auto whole = __builtin_convertvector(index.raw, Pack<int32_t, kWidth>);
-#ifdef __AVX512F__
-    // The compiler's own widening goes through the stack.
-    const auto put = [&](int first, __m256i part) FASTEXIT_INLINE_LAMBDA {
-      const __mmask8 mask = ((1u << rows) - 1) >> first;
-      _mm512_mask_storeu_epi64(column + first_row + first, mask, _mm512_cvtepi32_epi64(part));
-    };
-    if constexpr (kWidth == 8) {
-      put(0, __m256i(whole));
-    } else {
-      put(0, _mm512_castsi512_si256(__m512i(whole)));
-      put(8, _mm512_extracti64x4_epi64(__m512i(whole), 1));
-    }
-#else
-    write_pack(column + first_row, __builtin_convertvector(whole, Pack<int64_t, kWidth>));
-#endif
-  }
-
-  template <class T, class P>
-  FASTEXIT_INLINE void write_pack(T* to, const P& pack) const {
-    if (rows == kWidth) {
-      memcpy(to, &pack, sizeof pack);
-    } else {
-      const P copy = pack;  // Keeps the full case out of memory.
-      memcpy(to, &copy, rows * sizeof(T));
-    }
-  }
-};
-
-template <class Real>
+template <class Lane>
 class Tile {
  public:
-  using Value = Vector<Real>;
-  static constexpr int kWidth = kLanes<Real>;
+  using Value = typename Lane::Value;
+  using Real = RealOf<Value>;
+  static constexpr int kWidth = Value::kWidth, kStep = kLanes<Real>;
 
   template <class State>
   struct PerLane {
     union {
-      State slots[kMaxTileVectors];
+      State slots[kMaxTileLanes];
     };
     FASTEXIT_INLINE PerLane() {}  // Leaves the slots unwritten.
-    FASTEXIT_INLINE State& operator[](const Lane<Real>& lane) { return slots[lane.slot]; }
+    FASTEXIT_INLINE State& operator[](const Lane& lane) { return slots[lane.slot]; }
   };
 
   template <class Prefix>
   struct Checkpoints {
     Prefix* saved;
-    int vectors;
+    int lanes;
     explicit Checkpoints(Tile& tile)
-        : saved(reinterpret_cast<Prefix*>(tile.checkpoints_)), vectors(tile.shape_.rows / kWidth) {}
-    FASTEXIT_INLINE Prefix& at(const Lane<Real>& lane, int chunk) {
-      return saved[chunk * vectors + lane.slot];
+        : saved(reinterpret_cast<Prefix*>(tile.checkpoints_)), lanes(tile.shape_.rows / kWidth) {}
+    FASTEXIT_INLINE Prefix& at(const Lane& lane, int chunk) {
+      return saved[chunk * lanes + lane.slot];
     }
   };
 
@@ -124,8 +54,11 @@ class Tile {
     return sizeof(Real) * plane_size(shape) * (planes + 1);
   }
 
-  Tile(TileShape shape, int planes, void* scratch)
+  Tile(TileShape shape, int rounds, int planes, bool reverse, void* scratch)
       : shape_(shape),
+        rounds_(rounds),
+
+        steps_(shape.rows / kWidth * larger(shape.chunk_rounds - 1, 1) * (reverse ? 2 : 1)),
         plane_size_(plane_size(shape)),
         cells_(static_cast<Real*>(scratch)),
         staged_(cells_ + planes * plane_size_),
@@ -133,9 +66,11 @@ class Tile {
 
   void move_to(int64_t first_row, int64_t all_rows) {
     first_row_ = first_row;
+    backwards_ = false;
     rows_ = static_cast<int>(smaller<int64_t>(shape_.rows, all_rows - first_row));
   }
 
+  void turn_back() { backwards_ = true; }
   bool saw_bad_value() const { return any(bad_); }
   int chunk_rounds() const { return shape_.chunk_rounds; }
   void barrier() const {}
@@ -143,7 +78,7 @@ class Tile {
 
   template <class Body>
   FASTEXIT_INLINE void each_lane(Body body) {
-    Lane<Real> lane{cells_, plane_size_, shape_.rows, 0, first_row_, 0, bad_};
+    Lane lane{cells_, plane_size_, shape_.rows, 0, first_row_, 0, bad_, upcoming_.take(steps_)};
     for (int left = rows_; left > 0; left -= kWidth) {
       lane.rows = smaller(left, kWidth);
       body(lane);
@@ -156,6 +91,7 @@ class Tile {
 
   __attribute__((noinline)) void load(const Matrix& matrix, int plane, Chunk chunk) {
     with_storage<Real>(matrix.dtype, [&](auto stored) {
+      expect_next<decltype(stored)>(matrix, chunk);
       load_from(origin<decltype(stored)>(matrix, chunk), matrix, cells_ + plane * plane_size_,
                 chunk.count);
     });
@@ -163,6 +99,7 @@ class Tile {
 
   __attribute__((noinline)) void store(const Matrix& matrix, int plane, Chunk chunk) {
     with_storage<Real>(matrix.dtype, [&](auto stored) {
+      expect_next<decltype(stored)>(matrix, chunk);
       store_to(origin<decltype(stored)>(matrix, chunk), matrix, cells_ + plane * plane_size_,
                chunk.count);
     });
@@ -173,6 +110,29 @@ class Tile {
   Stored* origin(const Matrix& matrix, Chunk chunk) const {
     return static_cast<Stored*>(matrix.data) + first_row_ * matrix.row_stride +
            chunk.first * matrix.round_stride;
+  }
+
+  // Queues the chunk after this one, or else the start of the next tile.
+  template <class Stored>
+  FASTEXIT_INLINE void expect_next(const Matrix& matrix, Chunk chunk) {
+    constexpr int kSize = sizeof(Stored);
+    const int64_t row_bytes = matrix.row_stride * kSize, round_bytes = matrix.round_stride * kSize;
+    int first = chunk.first + (backwards_ ? -shape_.chunk_rounds : shape_.chunk_rounds);
+    int64_t row = first_row_;
+    if (first < 0 || first >= rounds_) {
+      first = 0;
+      row += shape_.rows;
+    }
+    const int rounds = smaller(shape_.chunk_rounds, rounds_ - first);
+    const uintptr_t start =
+        reinterpret_cast<uintptr_t>(matrix.data) + row * row_bytes + first * round_bytes;
+    if (matrix.row_stride == 1) {
+      upcoming_.add(start, rounds, round_bytes, rows_ * kSize);
+    } else if (matrix.round_stride == 1 && matrix.row_stride == rounds) {
+      upcoming_.add(start, 1, 0, rows_ * rounds * kSize);
+    } else if (matrix.round_stride == 1) {
+      upcoming_.add(start, rows_, row_bytes, rounds * kSize);
+    }
   }
 
   static bool runs_along_rounds(const Matrix& matrix, int rounds) {
@@ -194,9 +154,9 @@ class Tile {
         widen_run(from + i * matrix.round_stride, matrix.row_stride, plane + i * pitch, rows);
       }
     } else if (is_dense_four(matrix, rounds)) {
-      for (int row = 0; row < rows; row += kWidth) {
-        Value v[4];
-        for (int j = 0; j < 4; ++j) v[j] = load_vector(from + 4 * row + j * kWidth);
+      for (int row = 0; row < rows; row += kStep) {
+        Vector<Real> v[4];
+        for (int j = 0; j < 4; ++j) v[j] = load_vector(from + 4 * row + j * kStep);
         unzip(v);
         unzip(v);
         for (int j = 0; j < 4; ++j) v[j].store(plane + j * pitch + row);
@@ -210,7 +170,7 @@ class Tile {
         }
       }
       if (padding) memset(staged + rows * rounds, 0, sizeof(Real) * padding * rounds);
-      for (int row = 0; row < rows; row += kWidth) {
+      for (int row = 0; row < rows + padding; row += kStep) {
         rows_to_rounds(staged + row * rounds, rounds, plane + row, pitch);
       }
     }
@@ -225,15 +185,15 @@ class Tile {
         narrow_run(plane + i * pitch, to + i * matrix.round_stride, matrix.row_stride, rows);
       }
     } else if (is_dense_four(matrix, rounds)) {
-      for (int row = 0; row < rows; row += kWidth) {
-        Value v[4];
-        for (int j = 0; j < 4; ++j) v[j] = Value::load(plane + j * pitch + row);
-        zip<kWidth>(v);
-        zip<kWidth>(v);
-        for (int j = 0; j < 4; ++j) store_vector(to + 4 * row + j * kWidth, v[j]);
+      for (int row = 0; row < rows; row += kStep) {
+        Vector<Real> v[4];
+        for (int j = 0; j < 4; ++j) v[j] = Vector<Real>::load(plane + j * pitch + row);
+        zip<kStep>(v);
+        zip<kStep>(v);
+        for (int j = 0; j < 4; ++j) store_vector(to + 4 * row + j * kStep, v[j]);
       }
     } else {
-      for (int row = 0; row < rows; row += kWidth) {
+      for (int row = 0; row < rows; row += kStep) {
         rounds_to_rows(plane + row, pitch, staged + row * rounds, rounds);
       }
       if (matrix.row_stride == rounds) return narrow_run(staged, to, 1, rows * rounds);
@@ -244,11 +204,15 @@ class Tile {
   }
 
   TileShape shape_;
+  int rounds_;
+  bool backwards_ = false;
+  int steps_;  // About how many times a pass reads a gate.
   int plane_size_;
   Real *cells_, *staged_, *checkpoints_;
   int64_t first_row_ = 0;
   int rows_ = 0;
   Mask<Real> bad_{};
+  PrefetchQueue upcoming_;
 };
 
 }  // namespace

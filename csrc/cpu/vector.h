@@ -33,6 +33,14 @@ using IntegerOf = std::conditional_t<sizeof(Real) == 4, int32_t, int64_t>;
 template <class Real>
 using Integers = Pack<IntegerOf<Real>, kLanes<Real>>;
 
+template <class Real>
+constexpr bool kIsSingle = sizeof(Real) == 4;
+template <class Real>
+constexpr int kFractionBits = kIsSingle<Real> ? 23 : 52;
+// Adding this rounds a small number to an integer, and leaves that integer in the low bits.
+template <class Real>
+constexpr Real kRounder = Real(3 * (int64_t{1} << (kFractionBits<Real> - 1)));
+
 template <class P>
 FASTEXIT_INLINE P load_unaligned(const void* from) {
   P pack;
@@ -59,6 +67,7 @@ struct Mask {
   friend FASTEXIT_INLINE Mask operator&(Mask a, Mask b) { return {Bits(a.bits & b.bits)}; }
   friend FASTEXIT_INLINE Mask operator|(Mask a, Mask b) { return {Bits(a.bits | b.bits)}; }
   friend FASTEXIT_INLINE Mask operator!(Mask a) { return {Bits(~a.bits)}; }
+  friend FASTEXIT_INLINE Mask merged(Mask a) { return a; }
   friend FASTEXIT_INLINE bool all(Mask a) { return !any(!a); }
 
   friend FASTEXIT_INLINE bool any(Mask a) {
@@ -102,14 +111,26 @@ struct Mask {
   else                                          \
     return FASTEXIT_X86(name, pd)(__VA_ARGS__)
 
-template <class Real>
+template <class RealType>
 struct Vector {
+  using Real = RealType;
   using Raw = Pack<Real, kLanes<Real>>;
+  static constexpr int kWidth = kLanes<Real>;
   Raw raw;
 
   Vector() = default;
   FASTEXIT_INLINE Vector(Raw raw) : raw(raw) {}
   FASTEXIT_INLINE Vector(Real value) : raw(value - Raw{}) {}
+
+  // These two end the recursion of those in cpu/bundle.h.
+  template <class Read>
+  static FASTEXIT_INLINE Vector assemble(Read read, int lane = 0) {
+    return read(lane);
+  }
+  template <class Write>
+  FASTEXIT_INLINE void each_vector(Write write, int lane = 0) const {
+    write(lane, *this);
+  }
 
   static FASTEXIT_INLINE Vector load(const Real* from) { return load_unaligned<Raw>(from); }
   // A store through memcpy could alias anything, and would make callers reload their arguments.
@@ -165,6 +186,26 @@ struct Vector {
 
   friend FASTEXIT_INLINE Vector magnitude(Vector a) {
     return Raw(Integers<Real>(a.raw) & ~bit_cast<IntegerOf<Real>>(Real(-0.0)));
+  }
+
+  // For a whole exponent from 0 down to a little below that of the least subnormal.
+  friend FASTEXIT_INLINE Vector times_power_of_two(Vector a, Vector exponent) {
+#ifdef __AVX512F__
+    FASTEXIT_RETURN_X86(scalef, a.raw, exponent.raw);
+#else
+    // The power may be subnormal, so scale by a larger one and then come down.
+    constexpr Real kOffset = kRounder<Real> + (kIsSingle<Real> ? 127 : 1023) + 64;
+    return a * Raw(Integers<Real>((exponent + kOffset).raw) << kFractionBits<Real>) * Real(0x1p-64);
+#endif
+  }
+
+  // Returns the fraction in [0.75, 1.5) for which a positive, normal `a` is fraction * 2^exponent.
+  friend FASTEXIT_INLINE Vector split_exponent(Vector a, Vector& exponent) {
+    using Integer = IntegerOf<Real>;
+    const auto bits = Integers<Real>(a.raw);
+    const auto power = (bits - bit_cast<Integer>(Real(0.75))) >> kFractionBits<Real>;
+    exponent = Raw(power + bit_cast<Integer>(kRounder<Real>)) - kRounder<Real>;
+    return Raw(bits - (power << kFractionBits<Real>));
   }
 };
 

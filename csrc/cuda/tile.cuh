@@ -32,6 +32,9 @@ struct Lane {
   FASTEXIT_INLINE Real get(int plane, int i) const { return at(plane, i); }
   FASTEXIT_INLINE void set(int plane, int i, Real value) const { at(plane, i) = value; }
 
+  // Other blocks keep the memory busy while this one scans.
+  FASTEXIT_INLINE void prefetch() const {}
+
   // Raising would take a sync with the host.
   FASTEXIT_INLINE void report_bad(bool) const {}
 
@@ -77,6 +80,7 @@ struct Tile {
         rows(static_cast<int>(smaller<int64_t>(shape.rows, all_rows - first_row))) {}
 
   __device__ __forceinline__ int chunk_rounds() const { return shape.chunk_rounds; }
+  __device__ __forceinline__ void turn_back() const {}
   __device__ __forceinline__ void barrier() const { __syncthreads(); }
   __device__ __forceinline__ bool barrier_all(bool condition) const {
     return __syncthreads_and(condition);

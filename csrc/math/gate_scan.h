@@ -51,9 +51,10 @@ struct GateScan {
   static FASTEXIT_INLINE auto read(const Lane& lane, const Column& column, Transform transform) {
     const auto from = [&](auto* data) FASTEXIT_INLINE_LAMBDA {
       if (column.stride == 1) {
-        return lane.gather([&](int64_t row) { return Real(transform(data[row])); });
+        return lane.gather([=](int64_t row) { return Real(transform(data[row])); });
       }
-      return lane.gather([&](int64_t row) { return Real(transform(data[row * column.stride])); });
+      const int64_t stride = column.stride;
+      return lane.gather([=](int64_t row) { return Real(transform(data[row * stride])); });
     };
     return column.dtype == Dtype::kFloat64 ? from(static_cast<const double*>(column.data))
                                            : from(static_cast<const float*>(column.data));
@@ -67,8 +68,8 @@ struct GateScan {
   template <class Lane, class V = typename Lane::Value>
   FASTEXIT_INLINE Window<V> read_window(Lane& lane) const {
     V last = Real(gates.max_rounds - 1);
-    if (gates.budgets) {
-      const V budget = lane.gather([&](int64_t row) { return Real(gates.budgets[row]); });
+    if (const int64_t* budgets = gates.budgets) {
+      const V budget = lane.gather([=](int64_t row) { return Real(budgets[row]); });
       lane.report_bad(budget < 1);
       last = smaller(larger(budget - 1, V(0)), last);
     }
@@ -76,15 +77,21 @@ struct GateScan {
     return {first, last, gates.tail == Tail::kForce ? last : V(-1)};
   }
 
-  template <class Lane, class V>
-  FASTEXIT_INLINE V read_gate(Lane& lane, int i, const Window<V>& window, V round) const {
+  template <class Lane, class V = typename Lane::Value>
+  static FASTEXIT_INLINE V read_gate(Lane& lane, int i) {
+    lane.prefetch();
     V gate = lane.get(kGatePlane, i);
     if constexpr (!kLogits) {
       const auto bad = Gate<V, kLogits>::is_out_of_range(gate);
       lane.report_bad(bad);
       if constexpr (!Lane::kReportsBadValues) gate = select(bad, V(Limits<Real>::kNan), gate);
     }
-    return window.template apply<kLogits>(gate, round);
+    return gate;
+  }
+
+  template <class Lane, class V>
+  static FASTEXIT_INLINE V read_gate(Lane& lane, int i, const Window<V>& window, V round) {
+    return window.template apply<kLogits>(read_gate(lane, i), round);
   }
 
   template <class V>

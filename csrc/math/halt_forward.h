@@ -97,26 +97,34 @@ struct HaltForwardScan : GateScan<Real, kLogits> {
 
   template <class Lane, class V>
   FASTEXIT_INLINE void scan(Lane& lane, State<V>& state, Chunk chunk) const {
-    const int count = kSkipsGates<Lane>
-                          ? smaller(chunk.count, args.gates.max_rounds - 1 - chunk.first)
-                          : chunk.count;
+    if constexpr (kSkipsGates<Lane>) return scan_for_threshold(lane, state, chunk);
     V round = Real(chunk.first);
-    for (int i = 0; i < count; ++i, round = round + 1) {
+    for (int i = 0; i < chunk.count; ++i, round = round + 1) {
       const V gate = this->read_gate(lane, i, state.window, round);
       const Chances<V> chances = Gate<V, kLogits>::chances(gate);
       const V survival = state.reach * chances.stay;
-      if constexpr (kMayEndEarly) {
-        state.threshold.step(gate, survival, round);
-        state.reach = survival;
-      } else {
+      if (args.threshold_index) state.threshold.step(gate, survival, round);
+      if constexpr (!kMayEndEarly) {
         write_distribution(lane, i, state, gate, chances, round);
-        if (args.threshold_index) state.threshold.step(gate, survival, round);
         if (args.sample_index) state.sample.step(state.cdf, survival, round);
         if (args.act_weights) {
           lane.set(act_plane, i, state.act.step(gate, chances.stop, V(act_eps), round));
         }
-        state.reach = select(round < state.window.last, survival, V(0));
       }
+      state.reach = select(round < state.window.last, survival, V(0));
+    }
+  }
+
+  // Needs no window: the index starts at a row's last round, so later gates cannot move it.
+  template <class Lane, class V>
+  FASTEXIT_INLINE void scan_for_threshold(Lane& lane, State<V>& state, Chunk chunk) const {
+    const int begin = larger(0, args.gates.min_rounds - 1 - chunk.first);
+    const int end = smaller(chunk.count, args.gates.max_rounds - 1 - chunk.first);
+    V round = Real(chunk.first + begin);
+    for (int i = begin; i < end; ++i, round = round + 1) {
+      const V gate = Base::read_gate(lane, i);
+      state.reach = state.reach * Gate<V, kLogits>::chances(gate).stay;
+      state.threshold.step(gate, state.reach, round);
     }
   }
 

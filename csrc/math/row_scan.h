@@ -2,7 +2,7 @@
 //
 // A back end supplies a Tile: some rows, and scratch planes that hold `tile.chunk_rounds()` rounds
 // of them. It copies between matrices and planes (`load`, `store`), and hands out Lanes
-// (`each_lane`). A Lane is one row on CUDA and a SIMD vector of rows on a CPU.
+// (`each_lane`). A Lane is one row on CUDA, and a few SIMD vectors of rows on a CPU.
 //
 // A Scan supplies the arithmetic:
 //   State<V>, start, finish   what a lane carries from round to round
@@ -54,11 +54,7 @@ FASTEXIT_INLINE void scan_in_chunks(const Scan& op, Tile& tile) {
   const auto run_pass = [&](int pass, Chunk chunk, auto body) FASTEXIT_INLINE_LAMBDA {
     op.load(tile, chunk, pass);
     tile.barrier();
-    tile.each_lane([&](auto& lane) FASTEXIT_INLINE_LAMBDA {
-      State state = states[lane];  // A copy, so that it can live in registers.
-      body(lane, state);
-      states[lane] = state;
-    });
+    tile.each_lane([&](auto& lane) FASTEXIT_INLINE_LAMBDA { body(lane, states[lane]); });
     tile.barrier();
   };
 
@@ -79,6 +75,7 @@ FASTEXIT_INLINE void scan_in_chunks(const Scan& op, Tile& tile) {
         op.replay(lane, state, chunk_at(k));
       });
     }
+    tile.turn_back();  // Only a hint, for prefetching.
     for (int k = chunks - 1; k >= 0; --k) {
       run_pass(kScanPass, chunk_at(k), [&](auto& lane, State& state) FASTEXIT_INLINE_LAMBDA {
         if (k < chunks - 1) state.prefix = checkpoints.at(lane, k);

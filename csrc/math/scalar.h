@@ -4,6 +4,7 @@
 
 #include <cfloat>
 #include <cmath>
+#include <type_traits>
 
 #include "api/types.h"
 
@@ -42,11 +43,11 @@ FASTEXIT_INLINE V select(bool condition, V yes, V no) {
 }
 
 // Both give `b` when either is NaN, as x86's instructions do.
-template <class V>
+template <class V, class = std::enable_if_t<std::is_arithmetic_v<V>>>
 FASTEXIT_INLINE V smaller(V a, V b) {
   return a < b ? a : b;
 }
-template <class V>
+template <class V, class = std::enable_if_t<std::is_arithmetic_v<V>>>
 FASTEXIT_INLINE V larger(V a, V b) {
   return a > b ? a : b;
 }

@@ -1,0 +1,10 @@
+// Arguments of the kernels that compute label-free signals.
+#pragma once
+
+#include "api/types.h"
+
+namespace fastexit {
+
+using SignalKernels = KernelList<>;
+
+}  // namespace fastexit
