@@ -1,0 +1,41 @@
+"""Runs the benchmarks and prints their tables. Other arguments, such as -k, go to pytest."""
+
+import argparse
+import json
+import subprocess
+import sys
+import tempfile
+from pathlib import Path
+
+from benchmarks import results, tables
+
+FOLDER = Path(__file__).parent
+SUITES = sorted(path.stem.removeprefix("bench_") for path in FOLDER.glob("bench_*.py"))
+
+parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
+parser.add_argument("--suite", action="append", choices=SUITES, help="default: all")
+parser.add_argument("--device", default="cpu", choices=("cpu", "cuda"))
+parser.add_argument("--save", metavar="SETUP", help="write benchmarks/results/SETUP/<suite>.json")
+options, rest = parser.parse_known_args()
+
+with tempfile.TemporaryDirectory() as folder:
+    output = Path(folder) / "run.json"
+    command = [
+        *(sys.executable, "-m", "pytest", "-q", f"--device={options.device}"),
+        *(str(FOLDER / f"bench_{suite}.py") for suite in options.suite or SUITES),
+        *("--benchmark-min-rounds=3", "--benchmark-max-time=0.25", "--benchmark-quiet"),
+        f"--benchmark-json={output}",
+        *rest,
+    ]
+    # A contender that fails its check must not appear in a table.
+    if status := subprocess.run(command).returncode:
+        sys.exit(status)
+    suites = results.condense(json.loads(output.read_text()), options.device)
+
+for name, suite in suites.items():
+    if options.save:
+        results.save(suite, options.save, name)
+    rows = results.rows_of(suite)
+    for table in dict.fromkeys(row.table for row in rows):
+        print(f"\n{table} ({suite['hardware']})\n")
+        print(tables.markdown([tables.cells(row) for row in rows if row.table == table]))

@@ -1,0 +1,30 @@
+"""Rewrites the docs' tables from the stored results.
+
+A table stands between `<!-- table: [SETUP /] SUITE / TABLE -->` and `<!-- end -->`. The default
+setup is "cpu".
+"""
+
+import re
+from pathlib import Path
+
+from benchmarks import results, tables
+
+DOCS = Path(__file__).parents[1] / "docs"
+BLOCK = re.compile(r"(<!-- table: (.+?) -->\n).*?(<!-- end -->)", re.DOTALL)
+
+
+def fill(block: re.Match[str]) -> str:
+    setup, suite, table = ["cpu", *block[2].split(" / ")][-3:]
+    rows = [row for row in results.rows_of(results.load(setup, suite)) if row.table == table]
+    if not rows:
+        raise LookupError(f"results/{setup}/{suite}.json has no table {table!r}")
+    return f"{block[1]}{tables.markdown([tables.cells(row) for row in rows])}\n{block[3]}"
+
+
+def with_current_tables(page: Path) -> str:
+    return BLOCK.sub(fill, page.read_text(encoding="utf-8"))
+
+
+if __name__ == "__main__":
+    for page in DOCS.glob("*.md"):
+        page.write_text(with_current_tables(page), encoding="utf-8")

@@ -1,0 +1,38 @@
+"""Markdown tables of results."""
+
+from benchmarks.results import Row
+
+
+def duration(seconds: float) -> str:
+    scale, unit = (1, "s") if seconds >= 1 else (1e3, "ms") if seconds >= 1e-3 else (1e6, "µs")
+    return f"{seconds * scale:.3g} {unit}"
+
+
+def size(count: float) -> str:
+    scale, unit = (2**20, "MiB") if count >= 2**20 else (2**10, "KiB")
+    return f"{count / scale:.4g} {unit}" if count >= 2**10 else f"{count:.0f} B"
+
+
+def cells(row: Row) -> dict[str, str]:
+    found = {"job": row.name, "fastexit": duration(row.seconds("fastexit"))}
+    if row.peers:
+        found["best peer"] = f"{duration(row.seconds(row.best_peer))} ({row.best_peer})"
+        found["speed-up"] = f"{row.speed_up:.2f}x"
+    if "copy" in row.contenders:
+        found["over the floor"] = f"{row.seconds('fastexit') / row.seconds('copy'):.1f}x"
+    if "peak_bytes" in row.contenders["fastexit"]:
+        found["peak memory"] = size(row.contenders["fastexit"]["peak_bytes"])
+        if row.peers:
+            least = min(row.contenders[peer]["peak_bytes"] for peer in row.peers)
+            found["leanest peer"] = size(least)
+    return found
+
+
+def markdown(lines: list[dict[str, str]]) -> str:
+    columns = list(dict.fromkeys(column for line in lines for column in line))
+    table = [
+        columns,
+        ["---"] * len(columns),
+        *([line.get(c, "") for c in columns] for line in lines),
+    ]
+    return "\n".join(f"| {' | '.join(line)} |" for line in table)
