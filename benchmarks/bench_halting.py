@@ -15,7 +15,16 @@ from benchmarks.peers import halting as peers
 HALT_PEERS = {"scans": peers.halt_with_scans, "loop": peers.halt_with_loop}
 THRESHOLD_PEERS = {"scans": peers.threshold_with_scans, "loop": peers.threshold_with_loop}
 ROUNDS = (4, 6, 32, 256)
-SIZES = [((64, 1), 4), ((8, 4096), 4), *(("large", rounds) for rounds in ROUNDS)]
+SIZES = {"decode": ((64, 1), 4), "training": ((8, 4096), 4)}
+SIZES |= {f"large{rounds}": (None, rounds) for rounds in ROUNDS}
+# Every peer is compiled for every job, so only the large forward jobs take all four forms.
+TWO_FORMS = [("float32", "rounds last"), ("bfloat16", "rounds first")]
+HALT_JOBS = [
+    (passes, size, *form)
+    for passes in ("forward", "backward")
+    for size, (rows, _) in SIZES.items()
+    for form in (product(DTYPES, LAYOUTS) if passes == "forward" and not rows else TWO_FORMS)
+]
 # Of the outputs below: mass, expected rounds, ACT weights and ACT remainder.
 DIFFERENTIATED = (1, 3, 5, 7)
 
@@ -40,24 +49,27 @@ def assert_agree(outputs, expected):
         assert torch.isclose(sample, wanted, rtol=1e-2, atol=1e-4).float().mean() > 0.999
 
 
+def skip_if_slow_to_compile(request, rounds, contender):
+    if (rounds, contender) == (256, "loop, compiled") and not request.config.option.slow_peers:
+        pytest.skip("compiles for many minutes")
+
+
 def with_backward(forward, logits, dim, grads):
     outputs = forward(logits, dim)
     return torch.autograd.grad([outputs[k] for k in DIFFERENTIATED], logits, grads)
 
 
 @pytest.mark.parametrize(
-    "backward, size, dtype, layout, contender",
-    list(product((False, True), SIZES, DTYPES, LAYOUTS, contenders(HALT_PEERS))),
-    ids=str,
+    "passes, size, dtype, layout, contender",
+    [(*job, contender) for job in HALT_JOBS for contender in contenders(HALT_PEERS)],
 )
-def test_halt(request, measure, measure_floor, device, backward, size, dtype, layout, contender):
-    rows, rounds = size
-    if (rounds, contender) == (256, "loop, compiled") and not request.config.option.slow_peers:
-        pytest.skip("compiles for many minutes")
-    rows = large_rows(2**24, rounds, device) if rows == "large" else rows
-    job = job_name(
-        "halt, forward and backward" if backward else "halt", rows, rounds, dtype, layout
-    )
+def test_halt(request, measure, measure_floor, device, passes, size, dtype, layout, contender):
+    rows, rounds = SIZES[size]
+    skip_if_slow_to_compile(request, rounds, contender)
+    rows = rows or large_rows(2**24, rounds, device)
+    backward = passes == "backward"
+    table = "halt, forward and backward" if backward else "halt"
+    job = job_name(table, rows, rounds, dtype, layout)
     gate_bytes = DTYPES[dtype].itemsize
     if contender == "copy":
         row_bytes = rounds * (gate_bytes + 16) + 24 + backward * (rounds * (2 * gate_bytes + 8) + 8)
@@ -78,7 +90,8 @@ def test_halt(request, measure, measure_floor, device, backward, size, dtype, la
 @pytest.mark.parametrize(
     "rounds, layout, contender", list(product(ROUNDS, LAYOUTS, contenders(THRESHOLD_PEERS)))
 )
-def test_threshold_exit(measure, measure_floor, device, rounds, layout, contender):
+def test_threshold_exit(request, measure, measure_floor, device, rounds, layout, contender):
+    skip_if_slow_to_compile(request, rounds, contender)
     rows = large_rows(2**25, rounds, device)
     job = job_name("threshold_exit", rows, rounds, "bfloat16", layout)
     if contender == "copy":
