@@ -1,9 +1,13 @@
 """What a stopping policy may see."""
 
-from dataclasses import dataclass
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, fields
+from typing import Any
 
+import torch
 from torch import Tensor
 
+from fastexit._core.checks import as_tensor, check_device
 from fastexit._core.results import pytree
 
 
@@ -13,7 +17,12 @@ class Signals:
     """What a deployed system can observe. There is no place for labels.
 
     Every field is optional. For one round each is [rows]; recorded, each is [..., rounds]. A signal
-    that needs a previous round is NaN in the first.
+    that needs a previous round is NaN in the first. Indexing applies to every field.
+
+    >>> first = Signals(entropy=torch.tensor([0.9, 0.4]))
+    >>> second = Signals(entropy=torch.tensor([0.5, 0.1]), kl=torch.tensor([0.3, 0.2]))
+    >>> Signals.stack([first, second])[0]
+    Signals(entropy=tensor([0.9000, 0.5000]), kl=tensor([   nan, 0.3000]))
     """
 
     gate_probs: Tensor | None = None
@@ -26,3 +35,112 @@ class Signals:
     distance: Tensor | None = None
     relative_change: Tensor | None = None
     cosine: Tensor | None = None
+
+    def __getitem__(self, index: Any) -> "Signals":
+        return Signals(**{name: values[index] for name, values in present(self).items()})
+
+    # Indexing alone would make Python iterate, and without end when there are no fields.
+    __iter__ = None
+
+    def __repr__(self) -> str:
+        shown = ", ".join(f"{name}={values!r}" for name, values in present(self).items())
+        return f"Signals({shown})"
+
+    def to(self, device: torch.device | str) -> "Signals":
+        """The same signals on another device."""
+        return Signals(**{name: values.to(device) for name, values in present(self).items()})
+
+    @staticmethod
+    def stack(rounds: Sequence["Signals"]) -> "Signals":
+        """Joins the signals of each round along a new last axis."""
+        if not rounds:
+            raise ValueError("rounds must hold the Signals of at least one round, got none")
+        each = [present(check_signals(signals)) for signals in rounds]
+        for name in each[-1].keys() & NEED_PREVIOUS_ROUND - each[0].keys():
+            each[0][name] = torch.full_like(each[-1][name], torch.nan)
+        for number, found in enumerate(each, 1):
+            if found.keys() != each[-1].keys():
+                raise ValueError(
+                    f"every round must have the same signals, but round {number} has "
+                    f"{sorted(found)} and the last has {sorted(each[-1])}"
+                )
+        return Signals(**{name: torch.stack([one[name] for one in each], -1) for name in each[0]})
+
+
+NAMES = tuple(field.name for field in fields(Signals))
+NEED_PREVIOUS_ROUND = frozenset({"kl", "distance", "relative_change", "cosine"})
+GATE = "gate"  # In a policy's `needs`, either of `gate_probs` and `gate_logits`.
+
+
+def check_signals(signals: object) -> Signals:
+    if not isinstance(signals, Signals):
+        raise TypeError(
+            f"signals must be a fastexit.Signals, such as Signals(gate_logits=z), "
+            f"got {type(signals).__name__}"
+        )
+    return signals
+
+
+def present(signals: Signals) -> dict[str, Tensor]:
+    return {name: getattr(signals, name) for name in NAMES if getattr(signals, name) is not None}
+
+
+def read(signals: Signals, name: str, reader: object) -> Tensor:
+    """The field that the policy `reader` needs."""
+    values = getattr(check_signals(signals), name)
+    if isinstance(values, Tensor):
+        return values
+    if values is None:
+        raise _missing(signals, name, reader)
+    return as_tensor(name, values)
+
+
+def read_gate(signals: Signals, reader: object) -> tuple[Tensor, bool]:
+    """The gate, and whether it is a logit."""
+    logits, probs = check_signals(signals).gate_logits, signals.gate_probs
+    if probs is None:
+        if logits is None:
+            raise _missing(signals, "gate_logits or gate_probs", reader)
+        return as_tensor("gate_logits", logits), True
+    if logits is not None:
+        raise ValueError("signals must have one of gate_probs and gate_logits, got both")
+    return as_tensor("gate_probs", probs), False
+
+
+def _missing(signals: Signals, name: str, reader: object) -> ValueError:
+    found = ", ".join(present(signals)) or "nothing"
+    return ValueError(f"{type(reader).__name__} needs {name}, but the signals hold {found}")
+
+
+def check_needs(signals: Signals, needs: Iterable[str], reader: object) -> None:
+    for name in sorted(needs):
+        if name == GATE:
+            read_gate(signals, reader)
+        elif name in NAMES:
+            read(signals, name, reader)
+        else:
+            raise ValueError(
+                f"{type(reader).__name__}.needs must name signals from {[GATE, *NAMES]}, "
+                f"got {name!r}"
+            )
+
+
+def recorded_like(signals: Signals) -> Tensor:
+    """A field of recorded signals, once all are known to share its shape and device."""
+    found = present(check_signals(signals))
+    if not found:
+        raise ValueError("signals must hold at least one field, which gives their shape")
+    first, like = next(iter(found.items()))
+    for name, values in found.items():
+        if as_tensor(name, values).shape != like.shape:
+            raise ValueError(
+                f"all signals must have one shape, but {first} is {list(like.shape)} "
+                f"and {name} is {list(values.shape)}"
+            )
+        check_device(name, values, like.device)
+    if like.dim() == 0 or like.shape[-1] == 0:
+        raise ValueError(
+            f"recorded signals must be [..., rounds] with at least one round, "
+            f"got {list(like.shape)}"
+        )
+    return like

@@ -1,3 +1,42 @@
-"""Label-free stopping rules."""
+"""Label-free stopping rules. One object decides on recorded signals and in a live run alike."""
 
-__all__: list[str] = []
+from fastexit.policies.base import Policy
+from fastexit.policies.combinations import AllOf, AnyOf
+from fastexit.policies.comparisons import (
+    ConfidenceAtLeast,
+    CosineAtLeast,
+    DistanceBelow,
+    EntropyBelow,
+    EntropyChangeBelow,
+    GateAbove,
+    KlBelow,
+    MarginAtLeast,
+    RelativeChangeBelow,
+)
+from fastexit.policies.counting import FixedDepth, Patience
+from fastexit.policies.files import load
+from fastexit.policies.gates import Act, CdfThreshold, Sampled
+from fastexit.policies.hindsight import MostConfident, MostLikelyExit
+
+__all__ = [
+    "Act",
+    "AllOf",
+    "AnyOf",
+    "CdfThreshold",
+    "ConfidenceAtLeast",
+    "CosineAtLeast",
+    "DistanceBelow",
+    "EntropyBelow",
+    "EntropyChangeBelow",
+    "FixedDepth",
+    "GateAbove",
+    "KlBelow",
+    "MarginAtLeast",
+    "MostConfident",
+    "MostLikelyExit",
+    "Patience",
+    "Policy",
+    "RelativeChangeBelow",
+    "Sampled",
+    "load",
+]

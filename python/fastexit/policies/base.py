@@ -1,0 +1,194 @@
+"""The protocol of a stopping policy, and what the built-in ones share."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Collection
+from dataclasses import dataclass, field, fields
+from os import PathLike
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from fastexit._core.checks import as_float, as_int
+from fastexit._core.gates import MAX_ROUNDS
+from fastexit._core.signals import Signals, check_needs, present, recorded_like
+
+Device = torch.device | str | None
+
+
+class Policy(ABC):
+    """A rule that says, after each round, which rows stop. It sees `Signals` and nothing else.
+
+    A policy is any object with `needs`, `start` and `step`. Subclassing adds `decide`. A loop runs
+    one like this:
+
+        memory = policy.start(rows, device)
+        for round_index in range(max_rounds):
+            signals = ...                           # this round's, each field [rows]
+            memory, stop = policy.step(memory, signals, round_index)
+
+    - A row exits at the first round whose `stop` is true. The policy does not know which round is
+      the last, so the caller forces that one.
+    - All that a run remembers is in `memory`, a pytree of tensors with rows first, which may be
+      empty. The caller may drop or reorder its rows, or refill some from a new `start`.
+    - `step` is called for every round of a row, in order. It changes none of its arguments, and
+      takes zero rows too. A row may be stepped on after it has stopped.
+    - A signal that needs a previous round is NaN in the first, or None when `round_index` is the
+      int 0. NaN never stops a row.
+    """
+
+    @property
+    @abstractmethod
+    def needs(self) -> Collection[str]:
+        """The fields of `Signals` that it reads. "gate" means `gate_logits` or `gate_probs`."""
+
+    @abstractmethod
+    def start(self, rows: int, device: Device = None) -> Any:
+        """The memory of rows that have not run a round yet."""
+
+    @abstractmethod
+    def step(self, memory: Any, signals: Signals, round_index: int | Tensor) -> tuple[Any, Tensor]:
+        """The next memory, and `stop`, a bool tensor [rows].
+
+        `round_index` is zero-based: an int, or an int64 tensor [rows] when rows are at different
+        rounds.
+        """
+
+    def decide(self, signals: Signals) -> Tensor:
+        """The index [...] at which that loop would exit, for recorded signals [..., rounds]."""
+        like = recorded_like(signals)
+        check_needs(signals, self.needs, self)
+        rounds = like.shape[-1]
+        rows = like.numel() // rounds
+        flat = Signals(**{name: x.reshape(rows, rounds) for name, x in present(signals).items()})
+        index = torch.full((rows,), rounds - 1, device=like.device)
+        memory = self.start(rows, like.device)
+        for round_index in range(rounds - 1):
+            memory, stop = self.step(memory, flat[:, round_index], round_index)
+            if not isinstance(stop, Tensor) or stop.dtype != torch.bool or stop.shape != (rows,):
+                found = f"{stop.dtype} {list(stop.shape)}" if isinstance(stop, Tensor) else stop
+                raise TypeError(f"step must return stop as a bool tensor [{rows}], got {found}")
+            index = torch.where(stop, index.clamp(max=round_index), index)
+        return index.view(like.shape[:-1])
+
+    def save(self, path: str | PathLike[str]) -> None:
+        """Writes a built-in policy as JSON, atomically. `fastexit.policies.load` reads it."""
+        from fastexit.policies.files import save  # That module imports every policy.
+
+        save(self, path)
+
+
+@dataclass(frozen=True)
+class Adapter(Policy):
+    """Gives `decide` to an object that has only the protocol."""
+
+    inner: Any
+
+    @property
+    def needs(self) -> Collection[str]:
+        return tuple(self.inner.needs)
+
+    def start(self, rows: int, device: Device = None) -> Any:
+        return self.inner.start(rows, device)
+
+    def step(self, memory: Any, signals: Signals, round_index: int | Tensor) -> tuple[Any, Tensor]:
+        memory, stop = self.inner.step(memory, signals, round_index)
+        return memory, stop
+
+    def __repr__(self) -> str:
+        return describe(self.inner)
+
+
+def as_policy(name: str, value: object) -> Policy:
+    if isinstance(value, Policy):
+        return value
+    if isinstance(value, type):
+        raise TypeError(f"{name} must be an instance, {value.__name__}(...), got the class")
+    if missing := [part for part in ("needs", "start", "step") if not hasattr(value, part)]:
+        raise TypeError(
+            f"{name} must be a policy, with needs, start and step, "
+            f"got a {type(value).__name__} without {', '.join(missing)}"
+        )
+    return Adapter(value)
+
+
+def describe(policy: object) -> str:
+    """A name for tables and plots, without the address that a plain object prints."""
+    return type(policy).__name__ if type(policy).__repr__ is object.__repr__ else repr(policy)
+
+
+@dataclass(frozen=True, repr=False)
+class Configured(Policy):
+    """A policy that its few settings describe."""
+
+    def __repr__(self) -> str:
+        shown = [repr(getattr(self, f.name)) for f in fields(self) if not f.kw_only]
+        for f in fields(self):
+            if f.kw_only and getattr(self, f.name) != f.default:
+                shown.append(f"{f.name}={getattr(self, f.name)!r}")
+        return f"{type(self).__name__}({', '.join(shown)})"
+
+    def _check_count(self, name: str) -> None:
+        value = as_int(name, getattr(self, name))
+        if not 1 <= value <= MAX_ROUNDS:
+            raise ValueError(f"{name} must be from 1 to {MAX_ROUNDS}, got {value}")
+        object.__setattr__(self, name, value)
+
+    def _check_number(self, name: str, interval: str) -> None:
+        """`interval` is written as in "(0, 1]"."""
+        value = as_float(name, getattr(self, name))
+        low, high = map(float, interval[1:-1].split(","))
+        above = value > low if interval[0] == "(" else value >= low
+        below = value < high if interval[-1] == ")" else value <= high
+        if not (above and below):
+            raise ValueError(f"{type(self).__name__}'s {name} must be in {interval}, got {value}")
+        object.__setattr__(self, name, value)
+
+
+@dataclass(frozen=True, repr=False)
+class Adaptive(Configured):
+    min_rounds: int = field(default=1, kw_only=True)
+
+    def __post_init__(self) -> None:
+        self._check_count("min_rounds")
+
+
+def check_one_round(name: str, values: Tensor, round_index: int | Tensor, memory: Any = ()) -> None:
+    """Broadcasting would hide any of these mistakes."""
+    if values.dim() != 1:
+        raise ValueError(f"one round's {name} must have shape [rows], got {list(values.shape)}")
+    if isinstance(memory, Tensor) and memory.shape[0] != values.shape[0]:
+        raise ValueError(
+            f"{name} must have one value for each row of the memory, shape [{memory.shape[0]}], "
+            f"got {list(values.shape)}"
+        )
+    if type(round_index) is int and round_index >= 0:
+        return
+    if not isinstance(round_index, Tensor):
+        check_round_index(round_index)
+    elif round_index.shape != values.shape:
+        raise ValueError(
+            f"round_index must be an int or have shape {list(values.shape)}, "
+            f"got {list(round_index.shape)}"
+        )
+
+
+def check_round_index(round_index: int) -> int:
+    if as_int("round_index", round_index) < 0:
+        raise ValueError(f"round_index must be at least 0, got {round_index}")
+    return round_index
+
+
+def not_before(first_index: int, stop: Tensor, round_index: int | Tensor) -> Tensor:
+    if first_index == 0:
+        return stop
+    if isinstance(round_index, Tensor):
+        return stop & (round_index >= first_index)
+    return stop if round_index >= first_index else torch.zeros_like(stop)
+
+
+def first_exit(first_index: int, fires: Tensor) -> Tensor:
+    """The first round that fires from `first_index` on, or else the last. Overwrites `fires`."""
+    fires[..., :first_index] = False
+    fires[..., -1] = True
+    return fires.max(-1).indices

@@ -1,0 +1,62 @@
+"""Policies made of other policies."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import reduce
+from typing import Any, ClassVar
+
+import torch
+from torch import Tensor
+
+from fastexit._core.signals import Signals
+from fastexit.policies.base import Device, Policy, as_policy, describe
+from fastexit.policies.hindsight import Hindsight
+
+
+@dataclass(frozen=True, init=False, repr=False)
+class Combination(Policy):
+    policies: tuple[Policy, ...]
+
+    _join: ClassVar[Callable[..., Tensor]]
+
+    def __init__(self, *policies: Policy) -> None:
+        name = type(self).__name__
+        if not policies:
+            raise ValueError(f"{name} needs at least one policy, got none")
+        members = tuple(as_policy(f"each argument of {name}", policy) for policy in policies)
+        for member in members:
+            if isinstance(member, Hindsight):
+                raise TypeError(f"{name} combines live policies, but {member} chooses in hindsight")
+        object.__setattr__(self, "policies", members)
+
+    def __repr__(self) -> str:
+        return f"{type(self).__name__}({', '.join(map(describe, self.policies))})"
+
+    @property
+    def needs(self) -> frozenset[str]:
+        return frozenset(name for policy in self.policies for name in policy.needs)
+
+    def start(self, rows: int, device: Device = None) -> tuple[Any, ...]:
+        return tuple(policy.start(rows, device) for policy in self.policies)
+
+    def step(self, memory: Any, signals: Signals, round_index: int | Tensor) -> tuple[Any, Tensor]:
+        steps = [
+            policy.step(own, signals, round_index)
+            for policy, own in zip(self.policies, memory, strict=True)
+        ]
+        return tuple(own for own, _ in steps), reduce(type(self)._join, [stop for _, stop in steps])
+
+
+class AnyOf(Combination):
+    """Stops at the first round in which one of `policies` does. With `FixedDepth`, a cap."""
+
+    _join = torch.logical_or
+
+    def decide(self, signals: Signals) -> Tensor:
+        return reduce(torch.minimum, [policy.decide(signals) for policy in self.policies])
+
+
+class AllOf(Combination):
+    """Stops at the first round in which all of `policies` say stop together."""
+
+    _join = torch.logical_and

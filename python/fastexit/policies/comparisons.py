@@ -1,0 +1,182 @@
+"""Policies that are one comparison of a signal with a threshold."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from math import inf, log, log1p
+from typing import Any, ClassVar
+
+import torch
+from torch import Tensor
+
+from fastexit._core.checks import check_dtype, result_dtype
+from fastexit._core.gates import Gates, check_gate_values
+from fastexit._core.signals import GATE, Signals, read, read_gate, recorded_like
+from fastexit.ops.gate_round import memory_dtype
+from fastexit.policies.base import Adaptive, Device, check_one_round, first_exit, not_before
+
+
+def widened(name: str, values: Tensor) -> Tensor:
+    """torch would round the threshold to a 16-bit signal's own precision."""
+    if values.dtype is torch.float32:
+        return values
+    check_dtype(name, values)
+    return values.to(result_dtype(values.dtype))
+
+
+@dataclass(frozen=True, repr=False)
+class Comparison(Adaptive):
+    """Stops when `_test(signal, threshold)` holds. A subclass names the signal and the test."""
+
+    threshold: float
+
+    _signal: ClassVar[str]
+    _test: ClassVar[Callable[..., Tensor]] = torch.lt
+    _interval: ClassVar[str] = "[0, inf)"
+    _needs_previous: ClassVar[bool] = False
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        self._check_number("threshold", self._interval)
+
+    @property
+    def needs(self) -> frozenset[str]:
+        return frozenset({self._signal})
+
+    @property
+    def _first_index(self) -> int:
+        return max(self.min_rounds - 1, int(self._needs_previous))
+
+    def _read(self, signals: Signals) -> Tensor:
+        return widened(self._signal, read(signals, self._signal, self))
+
+    def _recorded(self, signals: Signals) -> Tensor:
+        """What is compared in each round."""
+        return self._read(signals)
+
+    def _limit(self, signals: Signals) -> float:
+        """What it is compared with."""
+        return self.threshold
+
+    def _stop(self, values: Tensor, signals: Signals, round_index: int | Tensor) -> Tensor:
+        fires = type(self)._test(values, self._limit(signals))
+        return not_before(self._first_index, fires, round_index)
+
+    def start(self, rows: int, device: Device = None) -> Any:
+        return ()
+
+    def step(self, memory: Any, signals: Signals, round_index: int | Tensor) -> tuple[Any, Tensor]:
+        values = self._read(signals)
+        check_one_round(self._signal, values, round_index, memory)
+        return memory, self._stop(values, signals, round_index)
+
+    def decide(self, signals: Signals) -> Tensor:
+        recorded_like(signals)
+        fires = type(self)._test(self._recorded(signals), self._limit(signals))
+        return first_exit(self._first_index, fires)
+
+
+class ChangeComparison(Comparison):
+    """For a signal that compares a round with the one before, which the first may leave out."""
+
+    _needs_previous = True
+
+    def start(self, rows: int, device: Device = None) -> Any:
+        return torch.zeros(rows, dtype=torch.bool, device=device)
+
+    def step(self, memory: Any, signals: Signals, round_index: int | Tensor) -> tuple[Any, Tensor]:
+        if not isinstance(round_index, Tensor) and round_index == 0:
+            return memory, torch.zeros_like(memory)
+        return super().step(memory, signals, round_index)
+
+
+class EntropyBelow(Comparison):
+    """Stops when the readout's entropy, in nats, is below `threshold`.
+
+    >>> EntropyBelow(0.3).decide(Signals(entropy=torch.tensor([[0.9, 0.2, 0.1], [0.9, 0.8, 0.7]])))
+    tensor([1, 2])
+    """
+
+    _signal = "entropy"
+
+
+class ConfidenceAtLeast(Comparison):
+    """Stops when the readout's top probability is at least `threshold`."""
+
+    _signal, _test, _interval = "confidence", torch.ge, "[0, 1]"
+
+
+class MarginAtLeast(Comparison):
+    """Stops when the top probability leads the second by at least `threshold`."""
+
+    _signal, _test, _interval = "margin", torch.ge, "[0, 1]"
+
+
+class KlBelow(ChangeComparison):
+    """Stops when KL(previous readout || this readout) is below `threshold`."""
+
+    _signal = "kl"
+
+
+class DistanceBelow(ChangeComparison):
+    """Stops when the state has moved less than `threshold` in this round."""
+
+    _signal = "distance"
+
+
+class RelativeChangeBelow(ChangeComparison):
+    """Stops when the state has moved less than `threshold` times its norm in this round."""
+
+    _signal = "relative_change"
+
+
+class CosineAtLeast(ChangeComparison):
+    """Stops when the cosine of this state and the previous one is at least `threshold`."""
+
+    _signal, _test, _interval = "cosine", torch.ge, "[-1, 1]"
+
+
+class EntropyChangeBelow(Comparison):
+    """Stops when the entropy has changed by less than `threshold`, either way, in this round."""
+
+    _signal, _needs_previous = "entropy", True
+
+    def _recorded(self, signals: Signals) -> Tensor:
+        entropy = self._read(signals)
+        return entropy.diff(prepend=torch.full_like(entropy[..., :1], torch.nan)).abs()
+
+    def start(self, rows: int, device: Device = None) -> Any:
+        device = torch.get_default_device() if device is None else torch.device(device)
+        return torch.full((rows,), torch.nan, dtype=memory_dtype(device), device=device)
+
+    def step(self, memory: Any, signals: Signals, round_index: int | Tensor) -> tuple[Any, Tensor]:
+        entropy = self._read(signals).detach()
+        check_one_round("entropy", entropy, round_index, memory)
+        change = (entropy - memory.to(entropy.dtype)).abs_()
+        return entropy.to(memory.dtype, copy=True), self._stop(change, signals, round_index)
+
+
+def logit(probability: float) -> float:
+    if 0 < probability < 1:
+        return log(probability) - log1p(-probability)
+    return inf if probability else -inf
+
+
+@dataclass(frozen=True, repr=False)
+class GateAbove(Comparison):
+    """Stops when this round's stop chance alone is above `threshold`.
+
+    Logits are compared with the threshold's logit, so a sigmoid's rounding plays no part.
+    """
+
+    threshold: float = 0.5
+
+    _signal, _test, _interval = GATE, torch.gt, "[0, 1]"
+
+    def _read(self, signals: Signals) -> Tensor:
+        gates, logits = read_gate(signals, self)
+        if not logits and gates.is_cpu:
+            check_gate_values(Gates(gates, logits, 1, None, None, True))
+        return widened("the gate", gates)
+
+    def _limit(self, signals: Signals) -> float:
+        return self.threshold if signals.gate_logits is None else logit(self.threshold)

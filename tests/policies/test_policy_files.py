@@ -1,0 +1,106 @@
+import json
+import os
+from pathlib import Path
+
+import pytest
+import torch
+from fastexit import policies as p
+
+VERSION_1 = Path(__file__).parents[1] / "data" / "policy-v1.json"
+EVERY_LIVE_POLICY = p.AnyOf(
+    p.CdfThreshold(0.8, min_rounds=2),
+    p.Sampled(),
+    p.Act(0.01),
+    p.GateAbove(0.5),
+    p.FixedDepth(8),
+    p.AllOf(
+        p.EntropyBelow(0.25),
+        p.ConfidenceAtLeast(0.9),
+        p.MarginAtLeast(0.5),
+        p.Patience(2),
+        p.KlBelow(0.001),
+        p.EntropyChangeBelow(0.002),
+        p.DistanceBelow(1.5),
+        p.RelativeChangeBelow(0.03),
+        p.CosineAtLeast(0.999, min_rounds=3),
+    ),
+)
+
+
+def document(policy, **others):
+    return json.dumps({"format": "fastexit.policy", "version": 1, "policy": policy, **others})
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
+def test_version_1_still_loads_however_an_editor_saves_it(tmp_path, encoding):
+    path = tmp_path / "policy.json"
+    path.write_text(VERSION_1.read_text(), encoding=encoding, newline="\r\n")
+    assert p.load(path) == EVERY_LIVE_POLICY
+
+
+@pytest.mark.parametrize(
+    "policy",
+    [
+        EVERY_LIVE_POLICY,
+        p.CdfThreshold(1 - 2**-53),
+        p.MostConfident(min_rounds=2),
+        p.MostLikelyExit(),
+        p.Sampled(generator=torch.Generator()),
+    ],
+)
+def test_round_trip(tmp_path, policy):
+    policy.save(str(tmp_path / "policy.json"))
+    assert p.load(tmp_path / "policy.json") == policy
+    assert os.listdir(tmp_path) == ["policy.json"]
+
+
+def test_kinds_differ():
+    assert p.KlBelow(0.1) != p.EntropyBelow(0.1) and p.AnyOf(p.Act()) != p.AllOf(p.Act())
+
+
+def test_a_failed_save_keeps_the_old_file(tmp_path, monkeypatch):
+    def full_disk(_):
+        raise OSError("no space left")
+
+    p.FixedDepth(2).save(tmp_path / "policy.json")
+    monkeypatch.setattr(os, "fsync", full_disk)
+    with pytest.raises(OSError, match="no space"):
+        p.FixedDepth(3).save(tmp_path / "policy.json")
+    assert p.load(tmp_path / "policy.json") == p.FixedDepth(2)
+    assert os.listdir(tmp_path) == ["policy.json"]
+
+
+def test_a_subclass_is_not_saved_as_its_parent(tmp_path):
+    class EntropyBelow(p.EntropyBelow):
+        pass
+
+    with pytest.raises(TypeError, match="only the built-in"):
+        p.AnyOf(EntropyBelow(1)).save(tmp_path / "policy.json")
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        ("", "not JSON"),
+        (VERSION_1.read_text()[:200], "cut short"),
+        ("[" * 60000, "not JSON"),
+        (" " * 70000, "over 65536 bytes"),
+        ('{"model_type": "ouro"}', "not a policy file"),
+        (document({"type": "Future"}, version=2, more=1), "version 2.*upgrade"),
+        (document({}, version="1"), "whole number"),
+        (document(None), "must be an object"),
+        (document({"type": "Policy"}), '"type" must be one of Act'),
+        (document({"type": "Act", "epsilon": 0.1}), "takes eps and min_rounds, got 'epsilon'"),
+        (document({"type": "Act"}, min_rounds=2), "'min_rounds' outside"),
+        (document({"type": "KlBelow"}), 'needs "threshold"'),
+        (document({"type": "KlBelow", "threshold": "0.1"}), "must be a number, got str"),
+        (document({"type": "CdfThreshold", "threshold": 80}), r"in \(0, 1\]"),
+        (document({"type": "AnyOf", "policies": {}}), "must be a list"),
+        (document({"type": "Act", "eps": 0.1}).replace('"eps"', '"eps": 0, "eps"'), "2 times"),
+    ],
+    ids=lambda value: value[:30],
+)
+def test_a_wrong_file_is_refused_with_its_cause(tmp_path, text, message):
+    (tmp_path / "policy.json").write_text(text)
+    with pytest.raises(ValueError, match=f"policy.json: .*{message}"):
+        p.load(tmp_path / "policy.json")
