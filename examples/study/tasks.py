@@ -1,0 +1,65 @@
+"""Two generated tasks whose instances need different amounts of work."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+
+class Batch(NamedTuple):
+    tokens: Tensor  # [rows, length]
+    targets: Tensor  # [rows, length]
+    difficulty: Tensor  # [rows]. For reports only: the model never sees it.
+
+    def split(self, rows: int) -> list["Batch"]:
+        return [Batch(*parts) for parts in zip(*(x.split(rows) for x in self), strict=True)]
+
+
+@dataclass(frozen=True)
+class Task:
+    sample: Callable[[int, torch.Generator | None], Batch]
+    length: int
+    symbols: int
+    classes: int
+    difficulty: str
+    # What is known to train on it.
+    attention: bool
+    rounds: int
+    steps: int
+
+
+PARITY_LENGTH, RESET = 24, 2
+SET_LENGTH, PADDING = 8, 8
+
+
+def sample_parity(rows: int, generator: torch.Generator | None = None) -> Batch:
+    """Bits with a reset at a regular period. The target is the parity since the last reset."""
+    position = torch.arange(PARITY_LENGTH)
+    period = torch.randint(2, PARITY_LENGTH + 1, (rows, 1), generator=generator)
+    is_reset = position % period == 0
+    bits = torch.randint(2, (rows, PARITY_LENGTH), generator=generator)
+    total = bits.cumsum(1)
+    targets = (total - total.gather(1, position - position % period)) % 2
+    return Batch(bits.masked_fill(is_reset, RESET), targets, period[:, 0])
+
+
+def sample_unique_set(rows: int, generator: torch.Generator | None = None) -> Batch:
+    """Padded symbols. The target is the distinct ones in order of first appearance, padded."""
+    length = torch.randint(2, SET_LENGTH + 1, (rows, 1), generator=generator)
+    tokens = torch.randint(PADDING, (rows, SET_LENGTH), generator=generator)
+    tokens.masked_fill_(torch.arange(SET_LENGTH) >= length, PADDING)
+    is_repeat = (tokens[:, :, None] == tokens[:, None, :]).tril(-1).any(-1)
+    order = is_repeat.sort(dim=1, stable=True).indices
+    return Batch(tokens, tokens.masked_fill(is_repeat, PADDING).gather(1, order), length[:, 0])
+
+
+TASKS = {
+    "parity": Task(
+        sample_parity, PARITY_LENGTH, 3, 2, "reset period", attention=False, rounds=12, steps=800
+    ),
+    "unique-set": Task(
+        sample_unique_set, SET_LENGTH, 9, 9, "length", attention=True, rounds=6, steps=2000
+    ),
+}
