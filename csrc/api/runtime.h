@@ -5,6 +5,49 @@
 
 namespace fastexit {
 
-using RuntimeKernels = KernelList<>;
+// One tensor of the batch, as dense rows of bytes. Python writes these as four 64-bit integers.
+struct RowArray {
+  const char* live;  // [rows]
+  char* kept;        // [size], or null when the batch is not rebuilt.
+  char* finished;    // [capacity], or null when a finished row's value is not wanted.
+  int64_t row_bytes;
+};
+
+// Copies the rows that stop to their slots among the results, and packs the others in order.
+struct RetireRows {
+  static constexpr const char* kName = "retire_rows";
+  const uint8_t* stop;  // [rows]; null stops them all.
+  // [max(rows, size)], updated in place: each row's place among the results, or -1 if it is idle.
+  int64_t* slots;
+  int64_t rows;
+  // The rows of the next batch, padded with idle copies of row 0. At -1 the rows stay where they
+  // are, and those that stop become idle.
+  int64_t size;
+  int64_t capacity;  // The number of results.
+  int64_t* index;    // [capacity], or null: gets `round_index` for each row that stops.
+  int64_t round_index;
+  int64_t* scratch;        // [rows + size]
+  const RowArray* arrays;  // In host memory, for CUDA too.
+  int array_count;
+
+  // Where each row goes among the results, or -1.
+  FASTEXIT_INLINE int64_t* targets() const { return scratch; }
+  // Which row each row of the next batch comes from.
+  FASTEXIT_INLINE int64_t* sources() const { return scratch + rows; }
+
+  int64_t bytes() const {
+    int64_t row_bytes = 0;
+    for (int k = 0; k < array_count; ++k) row_bytes += arrays[k].row_bytes;
+    return rows * row_bytes;
+  }
+  int64_t elements() const { return rows + bytes() / 16; }
+
+  template <class Visit>
+  void fields(Visit visit) {
+    visit(stop, slots, rows, size, capacity, index, round_index, scratch, arrays, array_count);
+  }
+};
+
+using RuntimeKernels = KernelList<RetireRows>;
 
 }  // namespace fastexit

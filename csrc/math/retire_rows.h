@@ -1,0 +1,42 @@
+// What becomes of one row of the adaptive loop's batch.
+#pragma once
+
+#include "api/runtime.h"
+
+namespace fastexit {
+
+// Records a row that stops. Returns the slot of a row that goes on, and -1 for any other.
+FASTEXIT_INLINE int64_t settle_row(const RetireRows& args, int64_t row) {
+  const int64_t slot = args.slots[row];
+  const bool is_live = slot >= 0 && slot < args.capacity;
+  const bool stops = is_live && (!args.stop || args.stop[row]);
+  args.targets()[row] = stops ? slot : -1;
+  if (stops && args.index) args.index[slot] = args.round_index;
+  if (stops && args.size < 0) args.slots[row] = -1;
+  return is_live && !stops ? slot : -1;
+}
+
+FASTEXIT_INLINE void place_row(const RetireRows& args, int64_t place, int64_t row, int64_t slot) {
+  if (place >= args.size) return;
+  args.sources()[place] = row;
+  args.slots[place] = slot;
+}
+
+struct RowCopy {
+  const char* from;
+  char* to;  // Null when there is nothing to copy.
+};
+
+// An array's copies are numbered: first the rows of the next batch, then those that may stop.
+FASTEXIT_INLINE int64_t count_copies(const RetireRows& args, const RowArray& array) {
+  return (array.kept ? args.size : 0) + (array.finished ? args.rows : 0);
+}
+
+FASTEXIT_INLINE RowCopy find_copy(const RetireRows& args, const RowArray& array, int64_t copy) {
+  const int64_t row = copy - (array.kept ? args.size : 0), bytes = array.row_bytes;
+  if (row < 0) return {array.live + args.sources()[copy] * bytes, array.kept + copy * bytes};
+  const int64_t target = args.targets()[row];
+  return {array.live + row * bytes, target < 0 ? nullptr : array.finished + target * bytes};
+}
+
+}  // namespace fastexit

@@ -1,0 +1,45 @@
+"""The adaptive loop's bookkeeping in plain PyTorch. Gradients flow through it."""
+
+import torch
+from torch import Tensor
+
+
+def retire_rows(
+    live: list[Tensor],
+    finished: list[Tensor],
+    slots: Tensor,
+    stop: Tensor | None,
+    size: int,
+    index: Tensor | None,
+    round_index: int,
+) -> list[Tensor]:
+    """Copies the rows that stop to their slots among the results, and returns the next batch.
+
+    Args:
+        live: The batch's tensors, rows first.
+        finished: The results of the first few of them. Written in place.
+        slots: Each row's place among the results, or -1 for an idle row. Updated in place to
+            describe the next batch; entries past its end mean nothing.
+        stop: Which rows stop. None stops them all.
+        size: The rows of the next batch: those that go on, in order, then idle copies of row 0.
+            At -1 nothing is returned, and the rows that stop become idle where they are.
+        index: Gets `round_index` at the slots of the rows that stop.
+    """
+    before = slots[: live[0].shape[0]].clone()
+    stops = before >= 0 if stop is None else (before >= 0) & stop
+    done = stops.nonzero()[:, 0]
+    targets = before[done]
+    for results, tensor in zip(finished, live, strict=False):
+        results.index_copy_(0, targets, tensor.index_select(0, done))
+    if index is not None:
+        index[targets] = round_index
+    if size < 0:
+        slots[done] = -1
+        return []
+    kept = ((before >= 0) & ~stops).nonzero()[:, 0]
+    if len(kept) > size:
+        raise ValueError(f"more rows go on than the size of the next batch, {size}")
+    slots[:size] = -1
+    slots[: len(kept)] = before[kept]
+    sources = torch.cat([kept, kept.new_zeros(size - len(kept))])
+    return [tensor.index_select(0, sources) for tensor in live]

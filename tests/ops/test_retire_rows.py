@@ -1,0 +1,111 @@
+"""The adaptive loop's partition and moves, against their reference."""
+
+import pytest
+import torch
+from fastexit.reference import rows as reference
+
+retire_rows = torch.ops.fastexit.retire_rows
+
+# One for each width of copy: 1, 2, 4, 8 and 16 bytes, a wide odd row, and a row of nothing.
+KINDS = [
+    (torch.bool, (3,)),
+    (torch.bfloat16, ()),
+    (torch.float32, ()),
+    (torch.int64, ()),
+    (torch.float32, (2, 4)),
+    (torch.uint8, (301,)),
+    (torch.float32, (0,)),
+]
+
+
+def make(rows, device, kinds=KINDS):
+    return [torch.randint(100, (rows, *shape), device=device).to(dtype) for dtype, shape in kinds]
+
+
+def assert_matches_reference(live, results, stop, size_for, idle=0.0):
+    rows, device = live[0].shape[0], live[0].device
+    slots = torch.randperm(rows + 5, device=device)
+    slots[torch.rand(rows + 5, device=device) < idle] = -1
+    size = size_for(0 if stop is None else int(((slots[:rows] >= 0) & ~stop).sum()))
+    outcomes = []
+    for move in (retire_rows, reference.retire_rows):
+        finished = [x.new_zeros(rows + 5, *x.shape[1:]) for x in live[:results]]
+        own, index = slots.clone(), torch.full_like(slots, -7)
+        kept = move(live, finished, own, stop, size, index, 3)
+        outcomes.append([kept, finished, own[: rows if size < 0 else size], index])
+    torch.testing.assert_close(*outcomes, rtol=0, atol=0)
+
+
+SIZES = {"tight": lambda kept: kept, "padded": lambda kept: kept + 3, "in place": lambda kept: -1}
+
+
+@pytest.mark.parametrize("size", SIZES)
+@pytest.mark.parametrize("rows, share", [(1, 1.0), (33, 0.0), (70, 0.4), (70, None)])
+def test_matches_reference(backend, rows, share, size):
+    stop = None if share is None else torch.rand(rows, device=backend.device) < share
+    assert_matches_reference(make(rows, backend.device), 5, stop, SIZES[size], idle=0.2)
+
+
+def test_more_rows_than_a_block_and_more_bytes_than_a_thread(backend):
+    live = make(1100, backend.device, [(torch.float32, (64,))])
+    assert_matches_reference(live, 1, torch.rand(1100, device=backend.device) < 0.3, SIZES["tight"])
+
+
+def test_more_tensors_than_a_launch(backend):
+    live = make(5, backend.device, KINDS * 5)
+    assert_matches_reference(live, 34, torch.rand(5, device=backend.device) < 0.5, SIZES["tight"])
+
+
+def test_views(backend):
+    base = torch.randn(13, 8, device=backend.device)
+    live = [base[1:], base.flatten()[1:97].view(12, 8), base[:12, ::2], base[0].expand(12, 8)]
+    live += [torch._neg_view(base[:12]), torch.complex(base, base)[:12].conj()]
+    stop = (torch.rand(24, device=backend.device) < 0.5)[::2]
+    assert_matches_reference(live, 6, stop, SIZES["tight"])
+
+
+def test_a_slot_past_the_results_is_idle(backend):
+    finished, slots = [backend.tensor([0.0, 0.0])], backend.tensor([2, 1, 2**40])
+    retire_rows([backend.tensor([5.0, 6.0, 7.0])], finished, slots, None, -1, None, 0)
+    assert finished[0].tolist() == [0, 6]
+
+
+def test_registration():
+    live, stop = make(6, "cpu")[1:5], torch.tensor([True, False] * 3)
+    finished = [torch.zeros_like(x) for x in live[:2]]
+    args = live, finished, torch.arange(6), stop, 4, torch.zeros(6, dtype=torch.int64), 1
+    torch.library.opcheck(retire_rows.default, args, test_utils=("test_schema", "test_faketensor"))
+
+
+@pytest.mark.parametrize(
+    "change, message",
+    [
+        ({"live": []}, "at least one tensor"),
+        ({"finished": []}, "at least one tensor"),
+        ({"live": [torch.ones(())]}, "rows first"),
+        ({"live": [torch.ones(4, 2), torch.ones(())]}, "tensor 1"),
+        ({"live": [torch.ones(4, 2), torch.ones(3)]}, "tensor 1"),
+        ({"live": [torch.ones(4, 3)]}, r"expected torch.float32 \[4, 2\]"),
+        ({"live": [torch.ones(4, 2).double()]}, "got torch.float64"),
+        ({"finished": [torch.ones(2, 4).T]}, "contiguous"),
+        ({"slots": torch.arange(3)}, "slots"),
+        ({"slots": torch.arange(4).int()}, "slots"),
+        ({"stop": torch.ones(4)}, "stop"),
+        ({"stop": torch.ones(3, dtype=torch.bool)}, "stop"),
+        ({"index": torch.arange(3)}, "index"),
+        ({"size": 5}, "slots"),
+        ({"size": 2}, "more rows go on"),
+    ],
+)
+def test_bad_arguments(change, message):
+    args = {
+        "live": [torch.ones(4, 2)],
+        "finished": [torch.ones(4, 2)],
+        "slots": torch.arange(4),
+        "stop": torch.zeros(4, dtype=torch.bool),
+        "size": 4,
+        "index": None,
+        "round_index": 0,
+    }
+    with pytest.raises(ValueError, match=message):
+        retire_rows(*(args | change).values())
