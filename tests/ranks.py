@@ -25,7 +25,9 @@ import torch.distributed as dist
 RANKS = 2
 
 _context = multiprocessing.get_context("forkserver")
-_context.set_forkserver_preload(["fastexit", "pytest", "torch.distributed.fsdp"])
+_context.set_forkserver_preload(
+    ["fastexit", "pytest", "torch._dynamo", "torch.distributed.fsdp", "torch.distributed.tensor"]
+)
 
 
 def _serve(rank, folder, job, pipe):

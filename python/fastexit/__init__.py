@@ -6,13 +6,21 @@ from fastexit._core.signals import Signals
 from fastexit.evaluation import *  # noqa: F403
 from fastexit.ops.build import build_info
 from fastexit.ops.halting import act, exit_mass, halt, sample_exit, threshold_exit
-from fastexit.runtime import *  # noqa: F403
+from fastexit.runtime import (
+    AdaptiveResult,
+    PolicyTiming,
+    run_adaptive,
+    stream_adaptive,
+    time_policy,
+)
 
 __version__ = build_info().version
 
 __all__ = [
     "ActResult",
+    "AdaptiveResult",
     "HaltResult",
+    "PolicyTiming",
     "Signals",
     "act",
     "build_info",
@@ -20,6 +28,9 @@ __all__ = [
     "halt",
     "policies",
     "reference",
+    "run_adaptive",
     "sample_exit",
+    "stream_adaptive",
     "threshold_exit",
+    "time_policy",
 ]

@@ -1,3 +1,8 @@
 """The loop that skips finished rows, KV cache rules and routers."""
 
-__all__: list[str] = []
+from fastexit.runtime.loop import run_adaptive
+from fastexit.runtime.rounds import AdaptiveResult
+from fastexit.runtime.stream import stream_adaptive
+from fastexit.runtime.timing import PolicyTiming, time_policy
+
+__all__ = ["AdaptiveResult", "PolicyTiming", "run_adaptive", "stream_adaptive", "time_policy"]

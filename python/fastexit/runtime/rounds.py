@@ -1,0 +1,149 @@
+"""What every form of the adaptive loop does in a round: step, decide and mix."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from math import prod
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.utils._pytree import tree_map_only
+
+from fastexit._core.checks import check_dtype, result_dtype
+from fastexit._core.results import pytree
+from fastexit._core.signals import Signals, read_gate
+from fastexit.policies.base import as_policy, describe
+from fastexit.policies.gates import Act
+from fastexit.runtime.layout import Layout, check_like, check_rows
+
+# (state, round_index) -> (state, the signals of this round)
+Step = Callable[[Any, Any], tuple[Any, Signals]]
+Mix = Callable[[Any], Any]
+
+
+@pytree
+@dataclass(frozen=True, eq=False)
+class AdaptiveResult:
+    """The result of `run_adaptive`, with rows in the order that they came in."""
+
+    state: Any
+    """Each row's state after the round at which it exited."""
+    index: Tensor
+    mixed: Any = None
+    """With `mix`: the sum of `mix(state)` over the rounds, under ACT's weights."""
+    ponder_cost: Tensor | None = None
+    """With `mix`: as `act` gives it."""
+
+
+class Rounds:
+    """Runs rounds on a batch whose rows the caller may rearrange between them."""
+
+    def __init__(self, step: Step, policy: object, mix: Mix | None) -> None:
+        if not callable(step):
+            raise TypeError(f"step must be a function, got {type(step).__name__}")
+        self.step, self.policy, self.mix = step, as_policy("policy", policy), mix
+        if mix is not None:
+            if not callable(mix):
+                raise TypeError(f"mix must be a function of the state, got {type(mix).__name__}")
+            if not isinstance(policy, Act):
+                raise TypeError(f"mix needs the weights of policies.Act, got {describe(policy)}")
+        self.state: Any = None
+        self.memory: Any = None
+        self.mixture: list[Tensor] = []
+        """The running sums, then the latest weight, which at a row's exit is its remainder."""
+        self._state_layout: Layout | None = None
+        self._memory_layout: Layout | None = None
+
+    def run(self, rows: int, round_index: int | Tensor, is_last: bool | Tensor) -> Tensor | None:
+        """Returns which rows exit. None stands for all of them."""
+        returned = self.step(self.state, round_index)
+        if type(returned) is not tuple or len(returned) != 2 or type(returned[1]) is not Signals:
+            _check_returned(returned)
+        self.state, signals = returned
+        if is_last is True and self.mix is None:
+            return None
+        self.memory, stop = self.policy.step(self.memory, signals, round_index)
+        if not isinstance(stop, Tensor) or stop.dtype is not torch.bool or stop.shape != (rows,):
+            found = f"{stop.dtype} {list(stop.shape)}" if isinstance(stop, Tensor) else repr(stop)
+            raise ValueError(
+                f"the policy must give stop as a bool tensor [{rows}], from signals with one value "
+                f"for each row of the batch, got {found}"
+            )
+        if is_last is not False:
+            stop = stop | is_last
+        if self.mix is not None:
+            self._accumulate(self.mix(self.state), signals, stop)
+        return None if is_last is True else stop
+
+    def _accumulate(self, tree: Any, signals: Signals, exits: Tensor) -> None:
+        assert isinstance(self.policy, Act)
+        name = "what mix returns"
+        weight = self.policy.weight(self.memory, exits)
+        weight = weight.to(result_dtype(read_gate(signals, self.policy)[0].dtype))
+        if not self.mixture:
+            self._mix_layout = Layout(name, tree)
+        values = self._mix_layout.tensors(tree)
+        check_rows(name, values, weight.shape[0], weight.device)
+        for value in values:
+            check_dtype(name, value)
+        self._mix_dtypes = [value.dtype for value in values]
+        values = [value.to(result_dtype(value.dtype)) for value in values]
+        sums = self.mixture[:-1] or [torch.zeros_like(value) for value in values]
+        check_like(name, values, sums)
+        self.mixture = [_add(*pair, weight) for pair in zip(sums, values, strict=True)] + [weight]
+
+    def settle(self, state_layout: Layout, memory_layout: Layout) -> None:
+        """Holds the state and memory to these layouts from the first round on."""
+        self._state_layout, self._memory_layout = state_layout, memory_layout
+
+    def outputs(self) -> list[Tensor]:
+        """The tensors that a row's result is made of."""
+        # The first round may fill in parts of the state, so this is not the input's layout.
+        if self._state_layout is None:
+            self._state_layout = Layout("the state", self.state)
+        return self._state_layout.tensors(self.state) + self.mixture
+
+    def remembered(self) -> list[Tensor]:
+        if self._memory_layout is None:
+            self._memory_layout = Layout("the policy's memory", self.memory)
+        return self._memory_layout.tensors(self.memory)
+
+    def replace(self, tensors: list[Tensor]) -> None:
+        """Takes back `outputs() + remembered()`, with other rows."""
+        assert self._state_layout is not None and self._memory_layout is not None
+        first = self._state_layout.count
+        second = first + len(self.mixture)
+        self.state = self._state_layout.build(tensors[:first])
+        self.mixture = tensors[first:second]
+        self.memory = self._memory_layout.build(tensors[second:])
+
+    def reorder(self, sources: Tensor) -> None:
+        """Before the first round, which settles the layouts."""
+        self.state, self.memory = tree_map_only(
+            Tensor, lambda tensor: tensor[sources], (self.state, self.memory)
+        )
+
+    def result(self, outputs: Sequence[Tensor], index: Tensor) -> AdaptiveResult:
+        assert self._state_layout is not None
+        count = self._state_layout.count
+        state = self._state_layout.build(outputs[:count])
+        if self.mix is None:
+            return AdaptiveResult(state, index)
+        sums = [x.to(dtype) for x, dtype in zip(outputs[count:-1], self._mix_dtypes, strict=True)]
+        return AdaptiveResult(state, index, self._mix_layout.build(sums), index + 1 + outputs[-1])
+
+
+def _check_returned(returned: Any) -> None:
+    is_pair = isinstance(returned, (tuple, list)) and len(returned) == 2
+    if not (is_pair and isinstance(returned[1], Signals)):
+        found = type(returned).__name__
+        if isinstance(returned, (tuple, list)):
+            found = f"({', '.join(type(item).__name__ for item in returned)})"
+        raise TypeError(f"step must return (state, fastexit.Signals), got {found}")
+
+
+def _add(total: Tensor, value: Tensor, weight: Tensor) -> Tensor:
+    shape = value.shape[0], prod(value.shape[1:])
+    weight, flat = weight.to(value.dtype)[:, None], value.reshape(shape)
+    flat = torch.where((weight == 0) & ~flat.isfinite(), 0, flat)
+    return total.reshape(shape).addcmul(flat, weight).view(value.shape)

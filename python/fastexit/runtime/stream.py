@@ -1,0 +1,186 @@
+"""The adaptive loop over a stream of inputs: a finished row's place goes to the next input."""
+
+from collections import deque
+from collections.abc import Iterable, Iterator
+from itertools import compress
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from fastexit.ops.rows import retire_rows
+from fastexit.runtime.arguments import Shapes, as_count, as_sizes, fitting_size
+from fastexit.runtime.layout import Layout, check_like, check_rows, count_rows
+from fastexit.runtime.rounds import AdaptiveResult, Mix, Rounds, Step
+
+
+def stream_adaptive(
+    step: Step,
+    inputs: Iterable[Any],
+    policy: object,
+    max_rounds: int,
+    mix: Mix | None = None,
+    *,
+    batch_size: int,
+    shapes: Shapes = "compact",
+) -> Iterator[AdaptiveResult]:
+    """Yields what `run_adaptive` gives for each state of `inputs`, in order, without gradients.
+
+    `step` gets `batch_size` rows for as long as the inputs last, whatever their own sizes. The rows
+    are at different rounds, so its `round_index` is an int64 tensor [rows]. Each input must have
+    the structure, dtypes and row shapes that `step` returns. `shapes` says how the batch shrinks at
+    the end: "masked" keeps it at `batch_size`.
+
+    >>> from fastexit import Signals, policies
+    >>> def halve(x, round_index):
+    ...     return x / 2, Signals(entropy=x / 2)
+    >>> inputs = [torch.tensor([1.0, 64.0]), torch.tensor([3.0])]
+    >>> runs = stream_adaptive(halve, inputs, policies.EntropyBelow(1), 4, batch_size=2)
+    >>> [run.index.tolist() for run in runs]
+    [[0, 3], [1]]
+    """
+    if isinstance(inputs, (Tensor, dict)) or not isinstance(inputs, Iterable):
+        raise TypeError(
+            "inputs must be an iterable of states, such as [state] or a DataLoader, "
+            f"got a {type(inputs).__name__}"
+        )
+    batch_size, sizes = as_count("batch_size", batch_size), as_sizes(shapes)
+    if sizes and sizes[-1] > batch_size:
+        raise ValueError(f"shapes must not exceed batch_size, {batch_size}, got {sizes[-1]}")
+    if shapes != "compact":
+        sizes.append(batch_size)
+    stream = _Stream(Rounds(step, policy, mix), iter(inputs), batch_size, sizes)
+    return stream.run(as_count("max_rounds", max_rounds))
+
+
+class _Stream:
+    """Rows are numbered as they arrive, and keep that order in the batch.
+
+    Results wait in a window of those numbers until their whole input is done. No row stays longer
+    than `max_rounds`, so the window does not grow with the stream.
+    """
+
+    def __init__(
+        self, rounds: Rounds, inputs: Iterator[Any], batch_size: int, sizes: list[int]
+    ) -> None:
+        self._rounds, self._inputs = rounds, inputs
+        self._batch_size, self._sizes = batch_size, sizes
+        self._layouts: tuple[Layout, Layout] | None = None
+        self._unread: list[Tensor] = []  # What is left of the latest input, and its memory.
+        self._ends: deque[int] = deque()  # The number after each waiting input's last row.
+        self._admitted = self._yielded = self._window_start = 0
+        self._window: list[Tensor] = []
+
+    @torch.no_grad()
+    def run(self, max_rounds: int) -> Iterator[AdaptiveResult]:
+        rounds = self._rounds
+        pieces = self._take(self._batch_size)
+        if not self._ends:
+            return
+        assert self._layouts is not None
+        live = list(range(self._admitted))
+        size = self._size_for(len(live))
+        places = torch.arange(size, device=self._device)
+        slots = torch.where(places < len(live), places, -1)
+        first = [torch.cat(parts)[slots] for parts in zip(*pieces or [self._unread], strict=True)]
+        state_layout, memory_layout = self._layouts
+        rounds.state = state_layout.build(first[: state_layout.count])
+        rounds.memory = memory_layout.build(first[state_layout.count :])
+        rounds.settle(state_layout, memory_layout)
+        round_index = torch.zeros_like(slots)
+
+        while self._ends:
+            stop = rounds.run(size, round_index, round_index == max_rounds - 1)
+            assert stop is not None
+            going = list(compress(live, (~stop).tolist()))
+            if len(going) < len(live) or not live:
+                outputs = [*rounds.outputs(), round_index]
+                check_rows("the state", outputs, size, self._device)
+                self._make_room(outputs, slots)
+                start, pieces = self._admitted, self._take(self._batch_size - len(going))
+                live = [*going, *range(start, self._admitted)]
+                size = self._size_for(len(live))
+                tensors = outputs + rounds.remembered()
+                tensors = retire_rows(tensors, self._window, slots, stop, size, None, 0)
+                round_index = tensors.pop(len(outputs) - 1)
+                self._admit(pieces, tensors, len(going))
+                fresh = slice(len(going), len(live))
+                round_index[fresh] = -1
+                slots[fresh] = places[: len(live) - len(going)] + (start - self._window_start)
+                rounds.replace(tensors)
+                yield from self._release(live[0] if live else self._admitted)
+            # Idle rows outlast the last round.
+            round_index = (round_index + 1).clamp_(max=max_rounds - 1)
+
+    def _size_for(self, rows: int) -> int:
+        return fitting_size(self._sizes, rows) if self._sizes and rows else rows
+
+    def _take(self, rows: int) -> list[list[Tensor]]:
+        """Up to `rows` new rows, as one piece from each input."""
+        pieces = []
+        while rows:
+            left = self._unread[0].shape[0] if self._unread else 0
+            if not left:
+                if not self._read_input():
+                    break
+                continue
+            taken = min(rows, left)
+            piece = [tensor[:taken] for tensor in self._unread]
+            # The iterator may write its next input over this one.
+            pieces.append(piece if taken == rows else [tensor.clone() for tensor in piece])
+            self._unread = [tensor[taken:] for tensor in self._unread]
+            self._admitted += taken
+            rows -= taken
+        return pieces
+
+    def _read_input(self) -> bool:
+        for state in self._inputs:
+            layout = self._layouts[0] if self._layouts else Layout("each input's state", state)
+            tensors = layout.tensors(state)
+            rows, device = count_rows("each input", tensors)
+            memory = self._rounds.policy.start(rows, device)
+            if self._layouts is None:
+                self._layouts, self._device = (
+                    (layout, Layout("the policy's memory", memory)),
+                    device,
+                )
+            check_rows("each input", tensors, rows, self._device)
+            check_like("each input", tensors, self._unread)
+            self._unread = tensors + self._layouts[1].tensors(memory)
+            self._ends.append(self._admitted + rows)
+            return True
+        return False
+
+    def _admit(self, pieces: list[list[Tensor]], tensors: list[Tensor], start: int) -> None:
+        """Writes new rows over the padding of a batch that `retire_rows` has just made."""
+        assert self._layouts is not None
+        first = self._layouts[0].count
+        second = first + len(self._rounds.mixture)
+        for total in tensors[first:second]:
+            total[start:] = 0
+        targets = tensors[:first] + tensors[second:]
+        check_like("the state", targets, self._unread)
+        for piece in pieces:
+            end = start + piece[0].shape[0]
+            for target, rows in zip(targets, piece, strict=True):
+                target[start:end] = rows
+            start = end
+
+    def _make_room(self, outputs: list[Tensor], slots: Tensor) -> None:
+        """Moves the window on when it lacks a place for an admitted row."""
+        old, shift = self._window, self._yielded - self._window_start
+        if old and self._admitted - self._window_start <= old[0].shape[0]:
+            return
+        capacity = 2 * (self._admitted - self._yielded)
+        self._window = [like.new_empty(capacity, *like.shape[1:]) for like in old or outputs]
+        for new, results in zip(self._window, old, strict=False):
+            new[: results.shape[0] - shift] = results[shift:]
+        slots -= shift  # Idle rows stay negative.
+        self._window_start = self._yielded
+
+    def _release(self, oldest_live: int) -> Iterator[AdaptiveResult]:
+        while self._ends and self._ends[0] <= oldest_live:
+            start, self._yielded = self._yielded, self._ends.popleft()
+            own = slice(start - self._window_start, self._yielded - self._window_start)
+            *outputs, index = (results[own].clone() for results in self._window)
+            yield self._rounds.result(outputs, index)

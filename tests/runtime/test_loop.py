@@ -1,0 +1,230 @@
+"""`run_adaptive` against selecting from a full unroll."""
+
+from collections import namedtuple
+
+import fastexit as fx
+import pytest
+import torch
+from fastexit import policies
+from torch.testing import assert_close
+
+from tests.runtime.toy import POLICIES, ROUNDS, Toy, countdown, make_state, select, unroll
+
+FORMS = [{}, {"shapes": "masked"}, {"shapes": [4, 16, 64]}, {"max_idle": 0.3}]
+BELOW_ONE = policies.EntropyBelow(1)
+
+
+def sizes_seen(exits, max_rounds=4, **options):
+    sizes = []
+
+    def step(state, round_index):
+        sizes.append(len(state))
+        return countdown(state, round_index)
+
+    run = fx.run_adaptive(step, torch.tensor(exits), BELOW_ONE, max_rounds, **options)
+    assert run.state.tolist() == exits
+    assert run.index.tolist() == [min(index, max_rounds - 1) for index in exits]
+    return sizes
+
+
+def test_the_batch_does_not_wait_for_its_slowest_row(backend):
+    def step(state, round_index):
+        sizes.append(len(state))
+        return countdown(state, round_index)
+
+    sizes = []
+    run = fx.run_adaptive(step, backend.tensor([0, 0, 0, 3]), BELOW_ONE, 4)
+    assert run.index.tolist() == run.state.tolist() == [0, 0, 0, 3]
+    assert sum(sizes) == 7
+
+
+@pytest.mark.parametrize(
+    "options, sizes",
+    [
+        ({}, [5, 4, 2, 1]),
+        ({"shapes": [2, 8, 4]}, [8, 4, 2, 2]),
+        ({"shapes": [5]}, [5, 5, 5, 5]),
+        ({"shapes": "masked"}, [5] * 6),
+        ({"max_idle": 0.25}, [5, 5, 2, 1]),
+    ],
+)
+def test_batch_sizes(options, sizes):
+    assert sizes_seen([1, 0, 3, 1, 2], 6, **options) == sizes
+
+
+def test_the_last_round_is_forced():
+    assert sizes_seen([9, 0, 9], 3) == [3, 2, 2]
+    assert sizes_seen([9, 0], 1) == [2]
+
+
+@pytest.mark.parametrize("options", FORMS, ids=str)
+@pytest.mark.parametrize("policy", POLICIES, ids=str)
+@pytest.mark.parametrize("rows", [0, 1, 37])
+@torch.no_grad()
+def test_equals_the_full_unroll(device, rows, policy, options):
+    model, state = Toy().to(device), make_state(rows, device)
+    expected, index = select(model, state, policy)
+    run = fx.run_adaptive(model, state, policy, ROUNDS, **options)
+    assert_close((run.state["hidden"], run.index), (expected["hidden"], index))
+    assert run.state["input"].equal(state["input"]) and run.state["nothing"] is None
+    assert run.mixed is None
+    if rows > 1 and not isinstance(policy, policies.FixedDepth):
+        assert len(index.unique()) > 1
+
+
+@pytest.mark.parametrize("options", FORMS, ids=str)
+@torch.inference_mode()
+def test_sampled_draws_once_a_row(options):
+    model, state = Toy(), make_state(37)
+    first, second = (policies.Sampled(generator=torch.Generator().manual_seed(1)) for _ in "12")
+    run = fx.run_adaptive(model, state, first, ROUNDS, **options)
+    assert run.index.equal(select(model, state, second)[1])
+
+
+@pytest.mark.parametrize("options", FORMS, ids=str)
+@pytest.mark.parametrize("grad", [False, True])
+def test_act_mix_and_gradients(device, options, grad):
+    model, state = Toy().to(device), make_state(37, device)
+    with torch.set_grad_enabled(grad):
+        run = fx.run_adaptive(
+            model, state, policies.Act(), ROUNDS, lambda s: {"h": s["hidden"]}, **options
+        )
+    states, signals = unroll(model, state)
+    act = fx.act(logits=signals.gate_logits)
+    chosen = states[torch.arange(37), act.index]
+    expected = (states * act.weights[..., None]).sum(1), act.ponder_cost, chosen
+    found = run.mixed["h"], run.ponder_cost, run.state["hidden"]
+    assert_close(found, expected)
+    if grad:
+        weights, grads = list(model.parameters()), [torch.randn_like(x) for x in found]
+        assert_close(*(torch.autograd.grad(x, weights, grads) for x in (found, expected)))
+
+
+def test_act_mix_of_the_example_ignores_an_unused_state():
+    gates = torch.tensor([[0.2, 0.5, 0.75, 1.0], [0.0, 1.0, 0.0, 0.0]])
+    values = torch.tensor([[1.0, 2, 3, 4], [torch.nan, 3, 5, 5]], dtype=torch.bfloat16)
+
+    def step(state, k):
+        return (state[0], values[state[0], k]), fx.Signals(gate_probs=gates[state[0], k])
+
+    run = fx.run_adaptive(step, (torch.arange(2), None), policies.Act(), 4, mix=lambda s: s[1])
+    assert run.mixed.equal(torch.tensor([2.1, 3], dtype=torch.bfloat16))
+    assert_close(run.ponder_cost, torch.tensor([3.3, 3.0]))
+
+
+@pytest.mark.parametrize("options", FORMS, ids=str)
+def test_a_step_that_works_in_place(options):
+    def step(state, round_index):
+        return state.sub_(1), fx.Signals(entropy=state)
+
+    run = fx.run_adaptive(step, torch.tensor([3.5, 1.25, 2.75]), BELOW_ONE, 4, **options)
+    assert run.state.tolist() == [0.5, 0.25, 0.75]
+
+
+def test_a_named_tuple_and_a_policy_that_is_only_the_protocol():
+    class SumAbove:
+        needs = ("entropy",)
+
+        def start(self, rows, device):
+            return {"sum": torch.zeros(rows, device=device)}
+
+        def step(self, memory, signals, round_index):
+            total = memory["sum"] + signals.entropy
+            return {"sum": total}, total > 3
+
+    State = namedtuple("State", "rate nested")
+    state = State(torch.tensor([1.0, 4.0, 2.0]), [torch.eye(3)])
+    run = fx.run_adaptive(lambda s, k: (s, fx.Signals(entropy=s.rate)), state, SumAbove(), 9)
+    assert run.index.tolist() == [3, 0, 1] and run.state.nested[0].equal(torch.eye(3))
+
+
+def test_the_masked_form_is_one_graph():
+    model, state = Toy(), make_state(9)
+
+    def run(state):
+        return fx.run_adaptive(
+            model, state, policies.Act(), ROUNDS, lambda s: s["hidden"], shapes="masked"
+        )
+
+    with torch.no_grad():
+        found, expected = torch.compile(run, fullgraph=True, backend="aot_eager")(state), run(state)
+    assert_close((found.mixed, found.index), (expected.mixed, expected.index))
+
+
+@pytest.mark.gpu
+@torch.no_grad()
+def test_the_masked_form_replays_as_a_cuda_graph():
+    model, state, policy = Toy().cuda(), make_state(9, "cuda"), policies.CdfThreshold(0.8)
+    fx.run_adaptive(model, state, policy, ROUNDS, shapes="masked")
+    with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
+        run = fx.run_adaptive(model, state, policy, ROUNDS, shapes="masked")
+    state["input"].normal_()
+    graph.replay()
+    assert run.index.equal(select(model, state, policy)[1])
+
+
+@torch.no_grad()
+def test_at_most_one_host_read_a_round():
+    model, state = Toy(), make_state(37)
+    with torch.profiler.profile() as profile:
+        fx.run_adaptive(model, state, policies.CdfThreshold(0.8), ROUNDS)
+    names = [event.name for event in profile.events()]
+    assert 0 < names.count("aten::item") + names.count("aten::nonzero") <= len(model.sizes)
+
+
+def changing(change):
+    """A step that goes wrong once a row has left."""
+
+    def step(state, round_index):
+        (exits,), signals = state, countdown(state[0], round_index)[1]
+        return (change(exits) if round_index == 2 else (exits,)), signals
+
+    return step
+
+
+@pytest.mark.parametrize("grad", [False, True])
+@pytest.mark.parametrize("shapes", ["compact", "masked"])
+@pytest.mark.parametrize(
+    "change, message",
+    [
+        (lambda x: (x.double(),), "keep its dtype"),
+        (lambda x: (x[:, None],), "keep its dtype"),
+        (lambda x: (x[:1],), "one row for each row"),
+        (lambda x: (x, x), "keep its structure"),
+        (lambda x: (None,), "keep its structure"),
+    ],
+)
+def test_a_state_that_changes_is_refused(change, message, shapes, grad):
+    state = (torch.tensor([0.0, 2, 2], requires_grad=grad),)
+    with pytest.raises(ValueError, match=message):
+        fx.run_adaptive(changing(change), state, BELOW_ONE, 3, shapes=shapes)
+
+
+@pytest.mark.parametrize(
+    "change, error, message",
+    [
+        ({"step": None}, TypeError, "step must be a function"),
+        ({"step": lambda s, k: s}, TypeError, r"must return \(state, fastexit.Signals\)"),
+        ({"step": lambda s, k: (s, s)}, TypeError, r"got \(Tensor, Tensor\)"),
+        ({"step": lambda s, k: (s, fx.Signals())}, ValueError, "needs entropy"),
+        ({"step": lambda s, k: (s, fx.Signals(entropy=s[:1]))}, ValueError, r"bool tensor \[3\]"),
+        ({"state": {}}, ValueError, "at least one tensor"),
+        ({"state": torch.ones(())}, ValueError, "one row for each row"),
+        ({"state": (torch.ones(3), torch.ones(2))}, ValueError, "tensor 1 of state"),
+        ({"state": (torch.ones(3), [4, 5, 6])}, TypeError, "holds a int"),
+        ({"policy": 0.5}, TypeError, "must be a policy"),
+        ({"policy": policies.MostConfident()}, TypeError, "cannot run live"),
+        ({"max_rounds": 0}, ValueError, "at least 1"),
+        ({"max_rounds": 2.0}, TypeError, "integer"),
+        ({"mix": lambda s: s}, TypeError, "policies.Act"),
+        ({"group": True}, TypeError, "process group"),
+        ({"shapes": "padded"}, ValueError, "list of batch sizes"),
+        ({"shapes": 4}, ValueError, "list of batch sizes"),
+        ({"shapes": [1, 2]}, ValueError, "a size for 3 rows"),
+        ({"max_idle": float("nan")}, ValueError, "max_idle"),
+    ],
+)
+def test_bad_arguments(change, error, message):
+    args = {"step": countdown, "state": torch.ones(3), "policy": BELOW_ONE, "max_rounds": 4}
+    with pytest.raises(error, match=message):
+        fx.run_adaptive(**args | change)

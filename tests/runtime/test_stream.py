@@ -1,0 +1,102 @@
+"""`stream_adaptive` against `run_adaptive` on each input."""
+
+from itertools import islice, repeat
+
+import fastexit as fx
+import pytest
+import torch
+from fastexit import policies
+from torch.testing import assert_close
+
+from tests.runtime.toy import POLICIES, ROUNDS, Toy, countdown, make_state
+
+BELOW_ONE = policies.EntropyBelow(1)
+
+
+def hidden(state):
+    return state["hidden"]
+
+
+@pytest.mark.parametrize("shapes", ["compact", "masked", [2, 4]], ids=str)
+@pytest.mark.parametrize("policy", POLICIES, ids=str)
+def test_equals_run_adaptive(device, policy, shapes):
+    model = Toy().to(device)
+    inputs = [make_state(rows, device) for rows in (0, 3, 1, 30, 0, 0, 2, 9, 1, 0)]
+    mix = hidden if isinstance(policy, policies.Act) else None
+    runs = list(fx.stream_adaptive(model, inputs, policy, ROUNDS, mix, batch_size=8, shapes=shapes))
+    assert model.sizes == sorted(model.sizes, reverse=True) and model.sizes[0] == 8
+    if shapes == "compact":
+        assert sum(model.sizes) == sum(int((run.index + 1).sum()) for run in runs)
+    else:
+        assert set(model.sizes) <= ({8} if shapes == "masked" else {2, 4, 8})
+    for run, state in zip(runs, inputs, strict=True):
+        expected = fx.run_adaptive(model, state, policy, ROUNDS, mix)
+        assert_close(vars(run), vars(expected), atol=1e-6, rtol=1e-6)
+        assert not hidden(run.state).requires_grad
+
+
+def test_rows_are_at_their_own_rounds(backend):
+    def step(state, round_index):
+        seen.append(round_index.tolist())
+        return countdown(state, round_index)
+
+    seen, inputs = [], backend.tensor([2, 0, 0, 1]).split(1)
+    runs = fx.stream_adaptive(step, inputs, BELOW_ONE, 3, batch_size=2)
+    assert [run.index.item() for run in runs] == [2, 0, 0, 1]
+    assert seen == [[0, 0], [1, 0], [2, 0], [1]]
+
+
+def test_idle_rows_stay_within_max_rounds():
+    def step(state, round_index):
+        assert round_index.min() >= 0 and round_index.max() < 3
+        return countdown(state, round_index)
+
+    inputs = [torch.tensor([9, 1, 0, 9, 9])]
+    (run,) = fx.stream_adaptive(step, inputs, BELOW_ONE, 3, batch_size=3, shapes="masked")
+    assert run.index.tolist() == [2, 1, 0, 2, 2]
+
+
+@pytest.mark.parametrize("sizes", [[], [0, 0], [2]])
+@pytest.mark.parametrize("shapes", ["compact", "masked"])
+def test_fewer_rows_than_a_batch(sizes, shapes):
+    inputs = [torch.arange(size) for size in sizes]
+    runs = fx.stream_adaptive(countdown, inputs, BELOW_ONE, 3, batch_size=4, shapes=shapes)
+    assert [run.index.tolist() for run in runs] == [x.tolist() for x in inputs]
+
+
+def test_an_endless_stream_is_read_as_needed_in_bounded_memory():
+    read = []
+    inputs = (read.append(1) or x for x in repeat(torch.tensor([0, 3, 1])))
+    runs = fx.stream_adaptive(countdown, inputs, BELOW_ONE, 4, batch_size=4)
+    with torch.profiler.profile(profile_memory=True) as profile:
+        for run in islice(runs, 100):
+            assert run.index.tolist() == [0, 3, 1] and torch.is_grad_enabled()
+    assert len(read) < 105
+    assert 0 < max(event.self_cpu_memory_usage for event in profile.events()) < 300
+
+
+def test_an_iterator_that_reuses_its_buffer():
+    def inputs():
+        buffer = torch.zeros(2, dtype=torch.int64)
+        for index in (2, 0, 1, 3, 0):
+            yield buffer.fill_(index)
+
+    runs = fx.stream_adaptive(countdown, inputs(), BELOW_ONE, 4, batch_size=5)
+    assert [run.state.tolist() for run in runs] == [[k, k] for k in (2, 0, 1, 3, 0)]
+
+
+@pytest.mark.parametrize(
+    "change, error, message",
+    [
+        ({"inputs": torch.ones(3)}, TypeError, "iterable of states"),
+        ({"inputs": [torch.ones(3), torch.ones(3).double()]}, ValueError, "keep its dtype"),
+        ({"inputs": [torch.ones(3), (torch.ones(3),)]}, ValueError, "keep its structure"),
+        ({"step": lambda s, k: countdown(s.double(), k)}, ValueError, "keep its dtype"),
+        ({"batch_size": 0}, ValueError, "batch_size"),
+        ({"shapes": [4]}, ValueError, "not exceed batch_size"),
+    ],
+)
+def test_bad_arguments(change, error, message):
+    args = {"step": countdown, "inputs": [torch.ones(3)], "batch_size": 2}
+    with pytest.raises(error, match=message):
+        list(fx.stream_adaptive(policy=BELOW_ONE, max_rounds=4, **args | change))
