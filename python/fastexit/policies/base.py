@@ -124,7 +124,7 @@ class Configured(Policy):
     def __repr__(self) -> str:
         shown = [repr(getattr(self, f.name)) for f in fields(self) if not f.kw_only]
         for f in fields(self):
-            if f.kw_only and getattr(self, f.name) != f.default:
+            if f.kw_only and f.compare and getattr(self, f.name) != f.default:
                 shown.append(f"{f.name}={getattr(self, f.name)!r}")
         return f"{type(self).__name__}({', '.join(shown)})"
 

@@ -1,0 +1,104 @@
+from math import comb
+
+import fastexit as fx
+import pytest
+import torch
+from fastexit import policies as p
+from fastexit.evaluation.intervals import most_failures
+
+from tests.evaluation.rows import EXAMPLE, EXAMPLE_CORRECT, hard_rows
+
+
+def test_ties_go_to_fewer_rounds():
+    for demand, rounds in [
+        ({}, 2),
+        ({"max_mean_rounds": 3}, 2),
+        ({"max_mean_rounds": 1.9}, 1),
+        ({"max_accuracy_drop": 0}, 1),  # Full depth is wrong here too.
+    ]:
+        for kind in (p.CdfThreshold, p.FixedDepth):
+            policy = fx.calibrate(kind, EXAMPLE, EXAMPLE_CORRECT, **demand)
+            assert type(policy) is kind and policy.decide(EXAMPLE) == rounds - 1
+
+
+@pytest.mark.parametrize("kind", [p.CdfThreshold, p.EntropyBelow, p.Patience, p.FixedDepth])
+def test_no_setting_does_better(kind, device, tmp_path):
+    rows = hard_rows(100, device=device)
+    rows.correct.copy_(torch.rand(100, 5) < torch.linspace(0.3, 0.9, 5))
+    settings = range(1, 6) if kind in (p.Patience, p.FixedDepth) else torch.linspace(0.01, 1, 60)
+    rivals = [fx.evaluate(kind(x if type(x) is int else x.item()), rows) for x in settings]
+
+    fx.calibrate(kind, rows, max_mean_rounds=3.5).save(tmp_path / "policy.json")
+    best = fx.evaluate(p.load(tmp_path / "policy.json"), rows)
+    assert best.mean_rounds <= 3.5
+    assert best.accuracy >= max(r.accuracy for r in rivals if r.mean_rounds <= 3.5)
+
+    best = fx.evaluate(fx.calibrate(kind, rows, max_accuracy_drop=0.205), rows)
+    floor = best.final_accuracy - 0.205
+    assert best.accuracy >= floor
+    assert best.mean_rounds <= min(r.mean_rounds for r in rivals if r.accuracy >= floor)
+
+
+def test_a_drop_of_exactly_the_allowed_share_passes():
+    correct = torch.ones(10, 2)
+    correct[:3, 0] = 0
+    policy = fx.calibrate(p.FixedDepth, fx.Signals(kl=correct), correct, max_accuracy_drop=0.3)
+    assert policy == p.FixedDepth(1)
+
+
+@pytest.mark.parametrize(("rows", "rate"), [(20, 0.1), (29, 0.1), (300, 0.02), (150, 0.5)])
+def test_the_binomial_test_is_exact(rows, rate):
+    def tail(most):
+        return sum(comb(rows, k) * rate**k * (1 - rate) ** (rows - k) for k in range(most + 1))
+
+    most = most_failures(rows, rate, 0.95)
+    assert tail(most) <= 0.05 < tail(most + 1)
+
+
+def test_the_guarantee_holds_and_is_not_idle():
+    """A uniform entropy e is the chance of being wrong, so threshold t truly drops t² / 2."""
+
+    def true_drops(**options):
+        entropy = torch.rand(225, 300, 2)
+        correct = torch.rand_like(entropy) >= entropy * torch.tensor([1, 0])
+        chosen = [
+            fx.calibrate(p.EntropyBelow, fx.Signals(entropy=e), c, max_accuracy_drop=0.1, **options)
+            for e, c in zip(entropy, correct, strict=True)
+        ]
+        return torch.tensor([policy.threshold**2 / 2 for policy in chosen])
+
+    guaranteed = true_drops(confidence=0.9)
+    assert 0.02 < (guaranteed > 0.1).float().mean() <= 0.1 + 0.04  # Two standard errors.
+    assert (true_drops() > 0.1).float().mean() > 0.4
+
+
+def test_the_guarantee_stops_at_the_first_failure():
+    correct = torch.tensor([1, 0, 1, 1]).expand(100, 4)
+    rows = fx.Recording(fx.Signals(answer=correct), correct)
+    assert fx.calibrate(p.FixedDepth, rows, max_accuracy_drop=0.1).rounds == 1
+    assert fx.calibrate(p.FixedDepth, rows, max_accuracy_drop=0.1, confidence=0.9).rounds == 3
+
+
+def test_a_signal_that_cannot_be_held_back():
+    signals = fx.Signals(confidence=torch.ones(99, 2))
+    rows = fx.Recording(signals, torch.tensor([0, 1]).expand(99, 2))
+    with pytest.raises(ValueError, match="the least that it drops here is 1"):
+        fx.calibrate(p.ConfidenceAtLeast, rows, max_accuracy_drop=0.1)
+    with pytest.raises(ValueError, match="already harms 1 of"):
+        fx.calibrate(p.ConfidenceAtLeast, rows, max_accuracy_drop=0.1, confidence=0.9)
+
+
+@pytest.mark.parametrize(
+    ("demand", "message"),
+    [
+        ({"max_mean_rounds": 1.5, "min_rounds": 2}, "the fewest that it can run here is 2"),
+        ({"max_accuracy_drop": 0.01, "confidence": 0.95}, "at least 299 rows, got 1"),
+        ({"max_mean_rounds": 2, "max_accuracy_drop": 0.1}, "got both"),
+        ({"max_mean_rounds": float("nan")}, "got nan"),
+        ({"max_accuracy_drop": 5}, "a share of the rows"),
+        ({"confidence": 0.9}, "needs a max_accuracy_drop"),
+    ],
+)
+def test_an_impossible_demand_raises(demand, message):
+    with pytest.raises((TypeError, ValueError), match=message):
+        fx.calibrate(p.CdfThreshold, EXAMPLE, EXAMPLE_CORRECT, **demand)

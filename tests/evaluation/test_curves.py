@@ -1,0 +1,108 @@
+import fastexit as fx
+import pytest
+import torch
+from fastexit import policies as p
+
+from tests.evaluation.rows import EXAMPLE, EXAMPLE_CORRECT, hard_rows
+
+GATE_KINDS = [p.CdfThreshold, p.Act, p.GateAbove]
+SIGNAL_KINDS = [
+    p.EntropyBelow,
+    p.EntropyChangeBelow,
+    p.ConfidenceAtLeast,
+    p.MarginAtLeast,
+    p.KlBelow,
+    p.DistanceBelow,
+    p.RelativeChangeBelow,
+    p.CosineAtLeast,
+]
+CASES = [(kind, "probs") for kind in GATE_KINDS] + [
+    (kind, "logits") for kind in (*GATE_KINDS, *SIGNAL_KINDS)
+]
+DTYPES = [torch.float32, torch.bfloat16, torch.float64]
+
+
+def rerun(policy, rows):
+    index = policy.decide(rows.signals)
+    right = rows.correct.gather(1, index[:, None])[:, 0]
+    counts = right.sum(), (index + 1).sum(), (rows.correct[:, -1] & ~right).sum()
+    return tuple(int(count) / len(index) for count in counts)
+
+
+def checked_points(curve, rows):
+    points = list(zip(*(x.tolist() for x in (curve.accuracy, curve.mean_rounds, curve.harm))))  # noqa: B905
+    assert points == [rerun(curve.policy(k), rows) for k in range(len(curve))]
+    return points
+
+
+@pytest.mark.parametrize("min_rounds", [1, 3])
+@pytest.mark.parametrize("dtype", DTYPES)
+@pytest.mark.parametrize(("kind", "gate"), CASES)
+def test_every_point_is_exact_and_none_is_missing(kind, gate, dtype, min_rounds, device):
+    rows = hard_rows(50, gate=gate, dtype=dtype, device=device)
+    curve = fx.sweep(kind, rows, min_rounds=min_rounds)
+    whole = checked_points(curve, rows)
+    assert len(curve) > 10 and (curve.mean_rounds.diff() < 0).all()
+
+    typed = [k / 100 for k in range(1, 100)] + [1e-12, 1 - 1e-7, 1 - 1e-12, int(kind is not p.Act)]
+    given = fx.sweep(kind, rows, thresholds=typed, min_rounds=min_rounds)
+    assert given.thresholds.tolist() == typed
+    assert set(checked_points(given, rows)) <= set(whole)
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float64])
+@pytest.mark.parametrize("kind", [p.CdfThreshold, p.Act])
+def test_thresholds_within_rounding_of_a_tie(kind, dtype, backend):
+    rows = hard_rows(40, gate="probs", dtype=dtype, device=backend.device)
+    step = torch.finfo(dtype).eps / 8
+    near = [tie + k * step for tie in (0.1, 0.6, 0.9) for k in range(-40, 40)]
+    assert len(set(checked_points(fx.sweep(kind, rows, thresholds=near), rows))) > 3
+
+
+def test_neighbouring_floats_are_told_apart():
+    values = torch.tensor([0.5]).view(torch.int32).add(torch.arange(6).int()).view(torch.float32)
+    signals = fx.Signals(**dict.fromkeys(("entropy", "margin"), values[:, None].expand(6, 2)))
+    rows = fx.Recording(signals, torch.ones(6, 2))
+    for kind in (p.EntropyBelow, p.MarginAtLeast):
+        assert len(checked_points(fx.sweep(kind, rows), rows)) == 7
+
+
+def test_counts(device):
+    rows = hard_rows(200, device=device)
+    for kind in (p.FixedDepth, p.Patience):
+        whole = checked_points(fx.sweep(kind, rows), rows)
+        given = checked_points(fx.sweep(kind, rows, thresholds=range(1, 9)), rows)
+        assert set(given) == set(whole)
+    assert fx.sweep(p.FixedDepth, rows).thresholds.tolist() == [5, 4, 3, 2, 1]
+
+
+@pytest.mark.parametrize("kind", [*GATE_KINDS, p.KlBelow, p.FixedDepth, p.Patience])
+def test_one_round_is_one_point(kind):
+    rows = hard_rows(9, rounds=1)
+    assert len(checked_points(fx.sweep(kind, rows), rows)) == 1
+
+
+def test_the_signals_are_left_alone():
+    entropy = torch.rand(3, 20).T
+    before = entropy.clone()
+    fx.sweep(p.EntropyBelow, fx.Signals(entropy=entropy), entropy < 0.5, min_rounds=2)
+    assert torch.equal(entropy, before)
+
+
+@pytest.mark.parametrize(
+    ("kind", "options", "message"),
+    [
+        (p.CdfThreshold(0.5), {}, r"policy class.*got the instance CdfThreshold\(0.5\)"),
+        (p.Sampled, {}, "one of Act, CdfThreshold.*got Sampled"),
+        (p.CdfThreshold, {"thresholds": [0.5, 0]}, r"in \(0, 1\], got 0"),
+        (p.CdfThreshold, {"thresholds": [0.5, float("nan")]}, "got nan"),
+        (p.CdfThreshold, {"thresholds": 100}, "must list at least one"),
+        (p.FixedDepth, {"thresholds": [1, 1.5, 2]}, "whole numbers"),
+        (p.FixedDepth, {"min_rounds": 2}, "takes no min_rounds"),
+        (p.Act, {"min_rounds": 0}, "min_rounds must be from 1"),
+        (p.EntropyBelow, {}, "needs entropy"),
+    ],
+)
+def test_mistakes_are_named(kind, options, message):
+    with pytest.raises((TypeError, ValueError), match=message):
+        fx.sweep(kind, EXAMPLE, EXAMPLE_CORRECT, **options)

@@ -1,0 +1,97 @@
+import json
+import os
+import weakref
+
+import fastexit as fx
+import pytest
+import torch
+from fastexit import policies as p
+from safetensors.torch import save_file
+
+from tests.evaluation.rows import hard_rows
+
+
+def test_record_joins_batches_and_keeps_no_logits(device):
+    alive = []
+
+    def trace(tokens):
+        assert not torch.is_grad_enabled() and not any(ref() for ref in alive)
+        logits = tokens[..., None, None] + torch.zeros(3, 50, device=device)
+        alive.append(weakref.ref(logits.untyped_storage()))
+        signals = fx.Signals(gate_logits=logits[..., 0])
+        mask = None if tokens.all() else tokens > 0
+        return fx.Recording(signals, logits[..., 1] > 2, mask, by=tokens, cache_rule="full")
+
+    batches = [[[1, 2], [3, 0]], [[4, 5, 6]], [[0]]]
+    recording = fx.record(trace, (torch.tensor(batch, device=device) for batch in batches))
+    assert recording.by.tolist() == recording.signals.gate_logits[:, 2].tolist() == [*range(1, 7)]
+    assert recording.correct.sum() == 12 and recording.cache_rule == "full"
+    assert not any(ref() for ref in alive)
+
+
+@pytest.mark.parametrize(
+    ("second", "message"),
+    [
+        (lambda r: fx.Recording(r.signals, r.correct, cache_rule="skip"), "None and 'skip'"),
+        (lambda r: fx.Recording(r.signals[:, :2], r.correct[:, :2]), "batch 2 gave 2 rounds"),
+        (lambda r: fx.Recording(fx.Signals(kl=r.signals.kl), r.correct), "5 rounds of kl, correct"),
+        (lambda r: (r.signals, r.correct), "must return a fastexit.Recording"),
+    ],
+)
+def test_batches_must_fit_together(second, message):
+    with pytest.raises((TypeError, ValueError), match=message):
+        fx.record(lambda chunk: chunk, [hard_rows(3), second(hard_rows(3))])
+
+
+def test_no_batches():
+    with pytest.raises(ValueError, match="at least one batch"):
+        fx.record(hard_rows, [])
+    assert fx.record(hard_rows, [0]).correct.shape == (0, 5)
+
+
+def test_round_trip(tmp_path, device):
+    shared = torch.rand(4, 6, 2, device=device).bfloat16().permute(2, 1, 0)
+    mask, by = shared[..., 0] < 0.8, torch.tensor([[3], [5]], device=device)
+    signals = fx.Signals(entropy=shared, gate_probs=shared)
+    saved = fx.Recording(signals, shared > 0.3, mask, by=by, cache_rule="copy_exit")
+    saved.save(tmp_path / "run.safetensors")
+    loaded = fx.Recording.load(tmp_path / "run.safetensors", cache_rule="copy_exit")
+    assert torch.equal(loaded.signals.entropy, shared.cpu())
+    assert fx.evaluate(p.Act(), loaded) == fx.evaluate(p.Act(), saved)
+    assert os.listdir(tmp_path) == ["run.safetensors"]
+    with pytest.raises(ValueError, match="'copy_exit' and 'skip' make different trajectories"):
+        fx.Recording.load(tmp_path / "run.safetensors", cache_rule="skip")
+
+
+def write(path, tensors=(), **changes):
+    """A file of version 1, made without `save`."""
+    header = {"format": "fastexit.recording", "version": 1, "cache_rule": "full"} | changes
+    tensors = {"kl": torch.ones(2, 3), "correct": torch.ones(2, 3).bool(), **dict(tensors)}
+    kept = {name: x for name, x in tensors.items() if x is not None}
+    save_file(kept, path, {"fastexit": json.dumps(header)})
+
+
+def test_version_1_still_loads(tmp_path):
+    write(tmp_path / "run")
+    assert repr(fx.Recording.load(tmp_path / "run")) == "Recording([2, 3] of kl, cache_rule='full')"
+
+
+@pytest.mark.parametrize(
+    ("spoil", "message"),
+    [
+        (lambda path: path.write_bytes(path.read_bytes()[:-3]), "cut short"),
+        (lambda path: path.write_bytes(b""), "cut short"),
+        (lambda path: torch.save({}, path), "not a safetensors file"),
+        (lambda path: save_file({"weight": torch.ones(1)}, path), "not one that Recording.save"),
+        (lambda path: write(path, version=2), "version 2.*upgrade"),
+        (lambda path: write(path, cache_rule=3), "cache_rule must be a name"),
+        (lambda path: write(path, {"logits": torch.ones(1)}), "unknown tensor, 'logits'"),
+        (lambda path: write(path, {"correct": None}), "no tensor named correct"),
+        (lambda path: write(path, {"kl": torch.ones(3)}), "signals' shape"),
+    ],
+)
+def test_a_wrong_file_is_refused_with_its_cause(tmp_path, spoil, message):
+    write(tmp_path / "run")
+    spoil(tmp_path / "run")
+    with pytest.raises(ValueError, match=f"run: .*{message}"):
+        fx.Recording.load(tmp_path / "run")
