@@ -92,4 +92,12 @@ FASTEXIT_INLINE void with_storage(Dtype dtype, Visit visit) {
   }
 }
 
+// Returns `visit(Stored{})`, for any of the four types.
+template <class Visit>
+auto with_any_storage(Dtype dtype, Visit visit) {
+  if (dtype == Dtype::kFloat64) return visit(double{});
+  if (dtype == Dtype::kFloat32) return visit(float{});
+  return dtype == Dtype::kBFloat16 ? visit(BFloat16{}) : visit(Float16{});
+}
+
 }  // namespace fastexit

@@ -1,11 +1,13 @@
 """Fused kernels that decide when a looped model should stop."""
 
 from fastexit import evaluation, policies, reference
-from fastexit._core.results import ActResult, HaltResult
+from fastexit._core.results import ActResult, HaltResult, ReadoutSignals, StateChange
 from fastexit._core.signals import Signals
 from fastexit.evaluation import Recording, calibrate, compare, evaluate, record, sweep
 from fastexit.ops.build import build_info
 from fastexit.ops.halting import act, exit_mass, halt, sample_exit, threshold_exit
+from fastexit.ops.signals import readout_signals, state_change
+from fastexit.ops.states import interpolate_states, mix_states, select_states
 from fastexit.runtime import (
     AdaptiveResult,
     PolicyTiming,
@@ -21,8 +23,10 @@ __all__ = [
     "AdaptiveResult",
     "HaltResult",
     "PolicyTiming",
+    "ReadoutSignals",
     "Recording",
     "Signals",
+    "StateChange",
     "act",
     "build_info",
     "calibrate",
@@ -31,11 +35,16 @@ __all__ = [
     "evaluation",
     "exit_mass",
     "halt",
+    "interpolate_states",
+    "mix_states",
     "policies",
+    "readout_signals",
     "record",
     "reference",
     "run_adaptive",
     "sample_exit",
+    "select_states",
+    "state_change",
     "stream_adaptive",
     "sweep",
     "threshold_exit",

@@ -55,3 +55,32 @@ class ActResult:
     remainder: Tensor
     ponder_cost: Tensor
     """The rounds run plus the remainder. Only the remainder has a gradient."""
+
+
+@pytree
+@dataclass(frozen=True, eq=False)
+class ReadoutSignals:
+    """The result of `readout_signals`."""
+
+    answer: Tensor
+    """The index of the top logit."""
+    confidence: Tensor
+    """The top probability."""
+    margin: Tensor
+    """The top probability minus the second."""
+    entropy: Tensor
+    """In nats."""
+    kl: Tensor | None = None
+    """KL(previous || current), in nats. None without `previous`."""
+
+
+@pytree
+@dataclass(frozen=True, eq=False)
+class StateChange:
+    """The result of `state_change`."""
+
+    distance: Tensor
+    """The Euclidean norm of state - previous."""
+    relative_change: Tensor
+    """The distance over the norm of the state."""
+    cosine: Tensor

@@ -1,5 +1,18 @@
 """Every op in plain PyTorch, with the same signature: what the kernels are checked against."""
 
 from fastexit.reference.halting import act, exit_mass, halt, sample_exit, threshold_exit
+from fastexit.reference.signals import readout_signals, state_change
+from fastexit.reference.states import interpolate_states, mix_states, select_states
 
-__all__ = ["act", "exit_mass", "halt", "sample_exit", "threshold_exit"]
+__all__ = [
+    "act",
+    "exit_mass",
+    "halt",
+    "interpolate_states",
+    "mix_states",
+    "readout_signals",
+    "sample_exit",
+    "select_states",
+    "state_change",
+    "threshold_exit",
+]

@@ -1,0 +1,182 @@
+// Mixing and selecting hidden states. Each pass reads and writes every byte at most once.
+#include "cpu/parallel.h"
+#include "cpu/row_vectors.h"
+#include "math/mix.h"
+
+namespace fastexit::cpu {
+namespace {
+
+// Rows are cut into parts of this size, so that a few long ones still use every thread, and so that
+// a part of the gradient stays in the L1 cache for all rounds.
+constexpr int kPartBytes = 8 * kStatePartBytes;
+constexpr int64_t kElementsWorthAThread = 65536;
+
+struct Part {
+  int64_t number, row;
+  RowIndex index;
+  int64_t begin, end;
+};
+
+struct Parts {
+  RowShape shape;
+  int64_t length = kPartBytes / shape.item_bytes(), per_row = ceil_div(shape.length, length);
+
+  FASTEXIT_INLINE Part operator[](int64_t number) const {
+    const int64_t row = per_row == 1 ? number : number / per_row;
+    const int64_t begin = (number - row * per_row) * length;
+    return {number, row, shape.locate(row), begin, smaller(begin + length, shape.length)};
+  }
+
+  template <class Work>
+  Status share(int threads, int64_t elements, Work work) const {
+    return parallel_ranges(shape.rows * per_row,
+                           useful_threads(threads, elements, kElementsWorthAThread), work);
+  }
+};
+
+template <class Stored>
+struct Term {
+  const Stored* state;
+  RealFor<Stored> coefficient;
+};
+
+template <class Stored>
+Status mix_parts(const MixForward& args, const Parts& parts, int64_t begin, int64_t end) {
+  using Real = RealFor<Stored>;
+  const Scratch scratch(sizeof(Term<Stored>) * args.mix.rounds);
+  if (!scratch.data) return Status::kOutOfMemory;
+  auto* const terms = static_cast<Term<Stored>*>(scratch.data);
+
+  for (int64_t number = begin; number < end; ++number) {
+    const Part part = parts[number];
+    int count = 0;
+    each_coefficient<Real>(args.mix, part.row, [&](int round, Real coefficient) {
+      terms[count] = {args.states.at<Stored>(round, part.index), coefficient};
+      count += coefficient != 0;
+    });
+    Stored* const mixed = static_cast<Stored*>(args.mixed) + part.row * parts.shape.length;
+    each_stretch<Real, 4>(part.begin, part.end, [&](auto stretch) FASTEXIT_INLINE_LAMBDA {
+      using V = typename decltype(stretch)::Value;
+      V sum = Real(0);
+      for (int k = 0; k < count; ++k) {
+        sum = multiply_add(stretch.load(terms[k].state), V(terms[k].coefficient), sum);
+      }
+      stretch.store(mixed, sum);
+    });
+  }
+  return Status::kOk;
+}
+
+template <class Stored, class Real>
+void scale(const Stored* from, Real factor, Stored* to, const Part& part) {
+  if (factor == 0) {
+    memset(to + part.begin, 0, (part.end - part.begin) * sizeof(Stored));
+    return;
+  }
+  each_stretch<Real, 2>(part.begin, part.end, [&](auto stretch) FASTEXIT_INLINE_LAMBDA {
+    stretch.store(to, stretch.load(from) * factor);
+  });
+}
+
+template <class Stored, class Real = RealFor<Stored>>
+Real dot(const Stored* grad, const Stored* state, bool unused, const Part& part) {
+  Vector<Real> sum = Real(0);
+  each_stretch<Real, 4>(part.begin, part.end, [&](auto stretch) FASTEXIT_INLINE_LAMBDA {
+    const auto values = stretch.load(state);
+    sum = sum + sum_of_vectors(stretch.load(grad) * (unused ? finite_or_zero(values) : values));
+  });
+  return sum_of_lanes(sum);
+}
+
+template <class Stored>
+void differentiate_part(const MixBackward& args, const Part& part) {
+  using Real = RealFor<Stored>;
+  const Stored* const grad = args.grad_mixed.at<Stored>(part.index);
+  each_coefficient<Real>(args.mix, part.row, [&](int round, Real coefficient) {
+    if (args.grad_weights.data) {
+      static_cast<Real*>(args.partial_dots)[part.number * args.mix.rounds + round] =
+          dot(grad, args.states.at<Stored>(round, part.index), coefficient == 0, part);
+    }
+    if (args.grad_states.present()) {
+      scale(grad, coefficient, args.grad_states.at<Stored>(round, part.index), part);
+    }
+  });
+}
+
+template <class Real>
+void finish_weight_gradient(const MixBackward& args, int64_t parts, int64_t row) {
+  const int rounds = args.mix.rounds;
+  const Real* const dots = static_cast<Real*>(args.partial_dots) + row * parts * rounds;
+  for (int round = 0; round < rounds; ++round) {
+    double sum = 0;
+    for (int64_t part = 0; part < parts; ++part) sum += dots[part * rounds + round];
+    cell<Real>(args.grad_weights, row, round) = sum;
+  }
+  if (args.mix.interpolate) chain_interpolation<Real>(args.mix, row, args.grad_weights);
+}
+
+template <class Stored>
+Status mix_backward(const MixBackward& args, int threads) {
+  const Parts parts{args.mix.shape};
+  parts.share(threads, args.elements(), [&](int64_t begin, int64_t end) {
+    for (int64_t k = begin; k < end; ++k) differentiate_part<Stored>(args, parts[k]);
+    return Status::kOk;
+  });
+  if (!args.grad_weights.data) return Status::kOk;
+  const int64_t rows = parts.shape.rows, dots = rows * parts.per_row * args.mix.rounds;
+  return parallel_ranges(rows, useful_threads(threads, dots, kElementsWorthAThread / 16),
+                         [&](int64_t begin, int64_t end) {
+                           for (int64_t row = begin; row < end; ++row) {
+                             finish_weight_gradient<RealFor<Stored>>(args, parts.per_row, row);
+                           }
+                           return Status::kOk;
+                         });
+}
+
+// Returns whether the index was in range.
+bool select_part(const SelectStates& args, const Part& part) {
+  const int64_t offset = part.begin * args.shape.item_bytes();
+  const size_t bytes = (part.end - part.begin) * args.shape.item_bytes();
+  const int chosen = clamp_index(args.index[part.row], args.rounds);
+  char* const selected = args.selected.at<char>(part.index) + offset;
+  if (args.backward) {
+    for (int round = 0; round < args.rounds; ++round) {
+      char* const state = args.states.at<char>(round, part.index) + offset;
+      round == chosen ? memcpy(state, selected, bytes) : memset(state, 0, bytes);
+    }
+  } else {
+    memcpy(selected, args.states.at<char>(chosen, part.index) + offset, bytes);
+  }
+  return chosen == args.index[part.row];
+}
+
+}  // namespace
+
+template <>
+Status run<kIsa>(const MixForward& args, int threads) {
+  const Parts parts{args.mix.shape};
+  return parts.share(threads, args.elements(), [&](int64_t begin, int64_t end) {
+    return with_any_storage(parts.shape.dtype, [&](auto stored) {
+      return mix_parts<decltype(stored)>(args, parts, begin, end);
+    });
+  });
+}
+
+template <>
+Status run<kIsa>(const MixBackward& args, int threads) {
+  return with_any_storage(args.mix.shape.dtype, [&](auto stored) {
+    return mix_backward<decltype(stored)>(args, threads);
+  });
+}
+
+template <>
+Status run<kIsa>(const SelectStates& args, int threads) {
+  const Parts parts{args.shape};
+  return parts.share(threads, args.elements(), [&](int64_t begin, int64_t end) {
+    bool in_range = true;
+    for (int64_t k = begin; k < end; ++k) in_range &= select_part(args, parts[k]);
+    return in_range ? Status::kOk : Status::kBadValue;
+  });
+}
+
+}  // namespace fastexit::cpu
