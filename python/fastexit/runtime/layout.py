@@ -11,7 +11,7 @@ from torch.utils._pytree import tree_flatten
 class Layout:
     """The structure of one pytree, for taking apart and rebuilding others like it.
 
-    A tensor and a tuple of tensors skip torch's pytrees, which cost more than a small kernel.
+    A tensor and a (named) tuple of tensors skip torch's pytrees, which cost as much as a kernel.
     """
 
     def __init__(self, name: str, tree: Any) -> None:
@@ -21,7 +21,8 @@ class Layout:
         if self._is_tensor:
             self.count = 1
         elif _is_tensor_tuple(tree):
-            self.count = len(tree)
+            self.count, self._tuple_type = len(tree), type(tree)
+            self._make_tuple = getattr(self._tuple_type, "_make", tuple)
         else:
             leaves, self._spec = tree_flatten(tree)
             for leaf in leaves:
@@ -39,7 +40,11 @@ class Layout:
             if self._is_tensor:
                 if isinstance(tree, Tensor):
                     return [tree]
-            elif _is_tensor_tuple(tree) and len(tree) == self.count:
+            elif (
+                type(tree) is self._tuple_type
+                and len(tree) == self.count
+                and _is_tensor_tuple(tree)
+            ):
                 return list(tree)
             raise self._changed(tree)
         try:
@@ -53,7 +58,7 @@ class Layout:
 
     def build(self, tensors: Sequence[Any]) -> Any:
         if self._spec is None:
-            return tensors[0] if self._is_tensor else tuple(tensors)
+            return tensors[0] if self._is_tensor else self._make_tuple(tensors)
         supply = iter(tensors)
         return self._spec.unflatten([next(supply) if full else None for full in self._is_filled])
 
@@ -67,7 +72,7 @@ class Layout:
 
 
 def _is_tensor_tuple(tree: Any) -> bool:
-    if type(tree) is not tuple:
+    if type(tree) is not tuple and not (isinstance(tree, tuple) and hasattr(tree, "_fields")):
         return False
     for item in tree:  # noqa: SIM110  A generator would take three times as long.
         if not isinstance(item, Tensor):

@@ -12,6 +12,7 @@ from torch.utils._pytree import tree_map_only
 from fastexit._core.checks import check_dtype, result_dtype
 from fastexit._core.results import pytree
 from fastexit._core.signals import Signals, read_gate
+from fastexit.ops.states import mix_states
 from fastexit.policies.base import as_policy, describe
 from fastexit.policies.gates import Act
 from fastexit.runtime.layout import Layout, check_like, check_rows
@@ -63,12 +64,7 @@ class Rounds:
         if is_last is True and self.mix is None:
             return None
         self.memory, stop = self.policy.step(self.memory, signals, round_index)
-        if not isinstance(stop, Tensor) or stop.dtype is not torch.bool or stop.shape != (rows,):
-            found = f"{stop.dtype} {list(stop.shape)}" if isinstance(stop, Tensor) else repr(stop)
-            raise ValueError(
-                f"the policy must give stop as a bool tensor [{rows}], from signals with one value "
-                f"for each row of the batch, got {found}"
-            )
+        check_stop(stop, rows)
         if is_last is not False:
             stop = stop | is_last
         if self.mix is not None:
@@ -88,9 +84,8 @@ class Rounds:
             check_dtype(name, value)
         self._mix_dtypes = [value.dtype for value in values]
         values = [value.to(result_dtype(value.dtype)) for value in values]
-        sums = self.mixture[:-1] or [torch.zeros_like(value) for value in values]
-        check_like(name, values, sums)
-        self.mixture = [_add(*pair, weight) for pair in zip(sums, values, strict=True)] + [weight]
+        check_like(name, values, self.mixture[:-1])
+        self.mixture = [*_add(self.mixture[:-1], values, weight), weight]
 
     def settle(self, state_layout: Layout, memory_layout: Layout) -> None:
         """Holds the state and memory to these layouts from the first round on."""
@@ -133,6 +128,15 @@ class Rounds:
         return AdaptiveResult(state, index, self._mix_layout.build(sums), index + 1 + outputs[-1])
 
 
+def check_stop(stop: object, rows: int) -> None:
+    if not isinstance(stop, Tensor) or stop.dtype is not torch.bool or stop.shape != (rows,):
+        found = f"{stop.dtype} {list(stop.shape)}" if isinstance(stop, Tensor) else repr(stop)
+        raise ValueError(
+            f"the policy must give stop as a bool tensor [{rows}], from signals with one value "
+            f"for each row of the batch, got {found}"
+        )
+
+
 def _check_returned(returned: Any) -> None:
     is_pair = isinstance(returned, (tuple, list)) and len(returned) == 2
     if not (is_pair and isinstance(returned[1], Signals)):
@@ -142,8 +146,12 @@ def _check_returned(returned: Any) -> None:
         raise TypeError(f"step must return (state, fastexit.Signals), got {found}")
 
 
-def _add(total: Tensor, value: Tensor, weight: Tensor) -> Tensor:
-    shape = value.shape[0], prod(value.shape[1:])
-    weight, flat = weight.to(value.dtype)[:, None], value.reshape(shape)
-    flat = torch.where((weight == 0) & ~flat.isfinite(), 0, flat)
-    return total.reshape(shape).addcmul(flat, weight).view(value.shape)
+def _add(totals: list[Tensor], values: list[Tensor], weight: Tensor) -> list[Tensor]:
+    """With no totals yet, the weighted values themselves."""
+    weights = torch.stack([torch.ones_like(weight), weight], 1) if totals else weight[:, None]
+    sums = []
+    for k, value in enumerate(values):
+        shape = value.shape[0], prod(value.shape[1:])
+        terms = [term.reshape(shape) for term in (*totals[k : k + 1], value)]
+        sums.append(mix_states(terms, weights).view(value.shape))
+    return sums
