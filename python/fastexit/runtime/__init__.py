@@ -1,8 +1,20 @@
 """The loop that skips finished rows, KV cache rules and routers."""
 
+from fastexit.runtime.cache import KVCache
 from fastexit.runtime.loop import run_adaptive
 from fastexit.runtime.rounds import AdaptiveResult
+from fastexit.runtime.routers import ExpertChoiceRouter, RouterResult, TokenChoiceRouter
 from fastexit.runtime.stream import stream_adaptive
 from fastexit.runtime.timing import PolicyTiming, time_policy
 
-__all__ = ["AdaptiveResult", "PolicyTiming", "run_adaptive", "stream_adaptive", "time_policy"]
+__all__ = [
+    "AdaptiveResult",
+    "ExpertChoiceRouter",
+    "KVCache",
+    "PolicyTiming",
+    "RouterResult",
+    "TokenChoiceRouter",
+    "run_adaptive",
+    "stream_adaptive",
+    "time_policy",
+]

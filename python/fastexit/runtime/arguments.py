@@ -3,10 +3,7 @@
 from collections.abc import Sequence
 from typing import Literal
 
-import torch
-from torch import Tensor
-
-from fastexit._core.checks import INTEGER_DTYPES, as_int, as_tensor, check_device, check_dtype
+from fastexit._core.checks import as_int
 
 Shapes = Literal["compact", "masked"] | Sequence[int]
 
@@ -34,16 +31,3 @@ def fitting_size(sizes: Sequence[int], rows: int) -> int:
         if size >= rows:
             return size
     raise ValueError(f"shapes must have a size for {rows} rows, but its largest is {sizes[-1]}")
-
-
-def as_token_mask(name: str, mask: Tensor | None, tokens: Tensor) -> Tensor:
-    """Which of `tokens`, [batch, tokens, ...], are real."""
-    shape = tokens.shape[:2]
-    if mask is None:
-        return torch.ones(shape, dtype=torch.bool, device=tokens.device)
-    # An additive float mask has zeros at the real tokens, and would be read upside down.
-    check_dtype(name, as_tensor(name, mask), (torch.bool, *INTEGER_DTYPES))
-    check_device(name, mask, tokens.device)
-    if mask.shape != shape:
-        raise ValueError(f"{name} must have shape {list(shape)}, got {list(mask.shape)}")
-    return mask.bool()

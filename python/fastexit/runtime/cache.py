@@ -1,0 +1,259 @@
+"""A key-value cache for looped models whose tokens leave at different rounds."""
+
+from typing import Literal, get_args
+
+import torch
+from torch import Tensor
+
+from fastexit._core.checks import INTEGER_DTYPES, as_int, as_tensor, check_choice, check_dtype
+from fastexit.runtime.arguments import as_count
+from fastexit.runtime.token_grid import TokenGrid, attend_to_nothing, attention
+
+CacheRule = Literal["full", "copy_exit", "skip", "share_first"]
+CACHE_RULES: tuple[str, ...] = get_args(CacheRule)
+
+# From this many bytes of keys a sequence, one attention call each costs a CPU less than gathering.
+_GATHER_LIMIT = 32 * 1024
+
+
+class KVCache:
+    """Preallocated keys and values, with a slot for each round and layer.
+
+    `rule` says what round r of a later token sees of a token that left before r:
+
+    - "full": its true round-r entry. Every token must run every round.
+    - "copy_exit": its entry from the last round that it ran.
+    - "skip": nothing. The other tokens keep their positions.
+    - "share_first": the first round's entry, as for every token in every round. This holds one
+      round of memory.
+
+    There is no call to say that a token has left: just leave it out of later rounds.
+
+    >>> cache = KVCache("copy_exit", rounds=2, layers=1, batch=1, max_tokens=2, heads=1, head_dim=1)
+    >>> def read(round_index, position, value):
+    ...     attend = cache.attention(round_index, torch.tensor([0]), torch.tensor([position]))
+    ...     zero = torch.zeros(1, 1, 1)
+    ...     return attend(0, zero, zero, zero + value).item()
+    >>> read(0, 0, 10.0)  # The first token leaves after this round.
+    10.0
+    >>> read(0, 1, 4.0), read(1, 1, 2.0)
+    (7.0, 6.0)
+    """
+
+    def __init__(
+        self,
+        rule: CacheRule,
+        *,
+        rounds: int,
+        layers: int,
+        batch: int,
+        max_tokens: int,
+        heads: int,
+        head_dim: int,
+        dtype: torch.dtype | None = None,
+        device: torch.device | str | None = None,
+    ) -> None:
+        """`heads` counts those of the keys and values; queries may have a multiple of it."""
+        check_choice("rule", rule, CACHE_RULES)
+        self.rule = rule
+        self.rounds = as_count("rounds", rounds)
+        self.batch = as_count("batch", batch, 0)
+        self.max_tokens = as_count("max_tokens", max_tokens, 0)
+        slots = 1 if rule == "share_first" else rounds
+        heads, head_dim = as_count("heads", heads), as_count("head_dim", head_dim)
+        # Zeros, as attention multiplies a masked entry by zero and NaN would survive that.
+        self._layers = [
+            [
+                torch.zeros(batch, slots, heads, max_tokens, head_dim, dtype=dtype, device=device)
+                for _ in ("keys", "values")
+            ]
+            for _ in range(as_count("layers", layers))
+        ]
+        # On the host, so that planning a round never waits for the device.
+        self._filled = torch.zeros(batch, slots, max_tokens, dtype=torch.bool, device="cpu")
+
+    @property
+    def nbytes(self) -> int:
+        return sum(entries.nbytes for layer in self._layers for entries in layer)
+
+    def clear(self, rows: Tensor) -> None:
+        """Forgets these sequences, so that new ones can take their rows."""
+        rows = _on_host("rows", rows, None, self.batch, "batch")
+        self._filled[rows] = False
+        for layer in self._layers:
+            for entries in layer:
+                entries[rows] = 0
+
+    def attention(
+        self, round_index: int | Tensor, rows: Tensor, positions: Tensor
+    ) -> "CachedAttention":
+        """Plans one round of some tokens. Call the result once in each layer.
+
+        Args:
+            round_index: An int, or one for each token; tokens of one sequence must agree.
+            rows: Each token's sequence, [tokens], in rising order.
+            positions: Each token's position in its sequence, [tokens], rising within a sequence.
+
+        The plan is made on the host. CPU tensors are welcome with any cache, and save a sync.
+        """
+        rows = _on_host("rows", rows, None, self.batch, "batch")
+        positions = _on_host("positions", positions, len(rows), self.max_tokens, "max_tokens")
+        is_later_round = False
+        if not isinstance(round_index, Tensor):
+            is_later_round = as_int("round_index", round_index) > 0
+            round_index = torch.full_like(rows, round_index)
+        rounds = _on_host("round_index", round_index, len(rows), self.rounds, "rounds")
+        if len(rows) > 1:
+            if ((rows * self.max_tokens + positions).diff() <= 0).any():
+                raise ValueError("tokens must be sorted by row and then by position, each once")
+            if ((rows.diff() == 0) & (rounds.diff() != 0)).any():
+                raise ValueError("round_index must be the same for the tokens of one sequence")
+        plan = CachedAttention(self, rounds, rows, positions)
+        # A rank with no token left must use the same sharded weights as the others.
+        plan.needs_entries &= not (is_later_round and self.rule == "share_first")
+        return plan
+
+
+def _on_host(name: str, values: Tensor, count: int | None, limit: int, limit_name: str) -> Tensor:
+    check_dtype(name, as_tensor(name, values), INTEGER_DTYPES)
+    if values.dim() != 1 or count not in (None, len(values)):
+        expected = "tokens" if count is None else count
+        raise ValueError(f"{name} must have shape [{expected}], got {list(values.shape)}")
+    values = values.to("cpu", torch.int64)
+    for extreme in map(int, values.aminmax() if len(values) else ()):
+        if not 0 <= extreme < limit:
+            raise ValueError(
+                f"{name} must be in [0, {limit}), as the cache has {limit_name}={limit}, "
+                f"got {extreme}"
+            )
+    return values
+
+
+class CachedAttention:
+    """One round of some tokens against a `KVCache`, which makes it."""
+
+    needs_entries: bool
+    """False after the first round under "share_first", where key and value may be None."""
+
+    def __init__(self, cache: KVCache, rounds: Tensor, rows: Tensor, positions: Tensor) -> None:
+        self._cache, self._tokens = cache, len(rows)
+        self._device = cache._layers[0][0].device
+        self._grid = TokenGrid(rows, self._device)
+        self.needs_entries = True
+        if self._tokens:
+            self._plan_writes(rounds, rows, positions)
+            slots = torch.zeros_like(rounds) if cache.rule == "share_first" else rounds
+            self._plan_reads(slots[self._grid.starts], positions)
+
+    def _plan_writes(self, rounds: Tensor, rows: Tensor, positions: Tensor) -> None:
+        cache = self._cache
+        _, slot_count, heads, max_tokens, _ = cache._layers[0][0].shape
+        # Under copy_exit an entry goes to every later slot too, until a later round replaces it.
+        writes = torch.ge if cache.rule == "copy_exit" else torch.eq
+        tokens, slots = (
+            writes(torch.arange(slot_count, device="cpu"), rounds[:, None]).nonzero().unbind(1)
+        )
+        self.needs_entries = len(tokens) > 0
+        self._writes_all = cache.rule != "share_first" or len(tokens) == self._tokens
+        self._writers = None
+        if len(tokens) != self._tokens:
+            self._writers, rows, positions = (
+                tokens.to(self._device),
+                rows[tokens],
+                positions[tokens],
+            )
+        cache._filled[rows, slots, positions] = True
+        planes = ((rows * slot_count + slots) * heads)[:, None] + torch.arange(heads, device="cpu")
+        self._targets = (planes * max_tokens + positions[:, None]).to(self._device)
+
+    def _plan_reads(self, slots: Tensor, positions: Tensor) -> None:
+        cache, grid = self._cache, self._grid
+        self._is_prompt = self._writes_all and torch.equal(positions, grid.ranks)
+        if self._is_prompt:
+            return
+        ends = positions[grid.starts + grid.counts - 1] + 1
+        lengths = ends.tolist()
+        length = max(lengths)
+        filled = cache._filled[grid.rows, slots, :length]
+        has_gaps = bool(((torch.arange(length, device="cpu") < ends[:, None]) & ~filled).any())
+        if has_gaps and cache.rule in ("full", "share_first"):
+            ran = "every round" if cache.rule == "full" else "the first round"
+            raise ValueError(
+                f"under {cache.rule!r} every earlier position must have run {ran}, and one has "
+                "not. Leave padding out of the positions, or use 'copy_exit' or 'skip'"
+            )
+        self._mask = None
+        needs_mask = has_gaps or grid.longest > 1
+        if needs_mask or min(lengths) < length:
+            own = grid.spread(positions.to(self._device)[:, None, None])
+            seen = torch.arange(length, device=self._device) <= own
+            seen &= filled.to(self._device)[:, None, None]
+            # Attention would otherwise make this from a boolean mask in every layer.
+            self._mask = cache._layers[0][0].new_zeros(seen.shape).masked_fill_(~seen, -torch.inf)
+
+        rows, slot_list = grid.rows.tolist(), slots.tolist()
+        keys = cache._layers[0][0]
+        self._length = length
+        self._each = None
+        self._where: tuple[slice | Tensor, int | Tensor]
+        if rows[-1] - rows[0] + 1 == len(rows) and min(slot_list) == max(slot_list):
+            self._where = slice(rows[0], rows[-1] + 1), slot_list[0]  # A view.
+        elif keys.is_cpu and keys[0, 0, :, :length].nbytes >= _GATHER_LIMIT:
+            self._each = list(zip(rows, slot_list, lengths, strict=True))
+            self._mask = self._mask if needs_mask else None
+        else:
+            self._where = grid.rows.to(self._device), slots.to(self._device)
+
+    def __call__(
+        self, layer: int, query: Tensor, key: Tensor | None, value: Tensor | None
+    ) -> Tensor:
+        """Stores the keys and values, and returns what the queries read, scaled by 1/√head_dim.
+
+        Each is [tokens, heads, head_dim]. Apply rotary positions first.
+        """
+        layers = self._cache._layers
+        if not 0 <= as_int("layer", layer) < len(layers):
+            raise ValueError(f"layer must be in [0, {len(layers)}), got {layer}")
+        keys, values = layers[layer]
+        self._check(query, key, value, keys)
+        if not self._tokens:
+            return attend_to_nothing(query, key, value)
+        if self.needs_entries:
+            assert key is not None and value is not None
+            self._write(keys, key)
+            self._write(values, value)
+            if self._is_prompt:
+                return self._grid.attend_causally(query, key, value)
+        query = self._grid.spread(query)
+        if self._each is None:
+            where = (*self._where, slice(None), slice(self._length))
+            return self._grid.pack(_read(query, keys[where], values[where], self._mask))
+        parts = []
+        for k, (row, slot, length) in enumerate(self._each):
+            own = slice(row, row + 1), slot, slice(None), slice(length)
+            mask = None if self._mask is None else self._mask[k : k + 1, ..., :length]
+            parts.append(_read(query[k : k + 1], keys[own], values[own], mask))
+        return self._grid.pack(torch.cat(parts))
+
+    def _check(self, query: Tensor, key: Tensor | None, value: Tensor | None, keys: Tensor) -> None:
+        expected = tokens, heads, head_dim = self._tokens, keys.shape[2], keys.shape[4]
+        if query.dim() != 3 or query.shape[::2] != (tokens, head_dim) or query.shape[1] % heads:
+            raise ValueError(
+                f"query must have shape [{tokens}, a multiple of {heads}, {head_dim}], "
+                f"got {list(query.shape)}"
+            )
+        if self.needs_entries:
+            for name, entry in (("key", key), ("value", value)):
+                if (shape := as_tensor(name, entry).shape) != expected:
+                    raise ValueError(f"{name} must have shape {list(expected)}, got {list(shape)}")
+
+    def _write(self, stored: Tensor, entries: Tensor) -> None:
+        if self._writers is not None:
+            entries = entries.index_select(0, self._writers)
+        stored.view(-1, stored.shape[-1]).index_put_((self._targets,), entries.to(stored.dtype))
+
+
+def _read(query: Tensor, keys: Tensor, values: Tensor, mask: Tensor | None) -> Tensor:
+    if torch.is_grad_enabled():  # The backward pass needs them as they are now.
+        keys, values = keys.clone(), values.clone()
+    return attention(query, keys, values, mask)

@@ -1,0 +1,93 @@
+"""The cache's rules on values that can be averaged by eye: all keys are zero."""
+
+import fastexit as fx
+import pytest
+import torch
+
+
+def make(rule, device="cpu", **changes):
+    shape = {"rounds": 2, "layers": 1, "batch": 3, "max_tokens": 3, "heads": 1, "head_dim": 1}
+    return fx.KVCache(rule, **shape | changes, device=device)
+
+
+def read(cache, round_index, rows, positions, values, device="cpu"):
+    attend = cache.attention(round_index, torch.tensor(rows), torch.tensor(positions))
+    values = torch.tensor(values, dtype=torch.float32, device=device)[:, None, None]
+    zeros = torch.zeros_like(values)
+    return attend(0, zeros, zeros, values).flatten().tolist()
+
+
+@pytest.mark.parametrize(
+    "rule, expected", [("full", 20), ("copy_exit", 20), ("skip", 20), ("share_first", 2)]
+)
+def test_rounds_do_not_overwrite_each_other(device, rule, expected):
+    cache = make(rule, device)
+    read(cache, 0, [0], [0], [1], device)
+    read(cache, 1, [0], [0], [10], device)
+    assert read(cache, 0, [0], [1], [3], device) == [2]
+    assert read(cache, 1, [0], [1], [30], device) == [expected]
+
+
+@pytest.mark.parametrize("rule, expected", [("copy_exit", 6), ("skip", 2), ("share_first", 7)])
+def test_a_gap(device, rule, expected):
+    cache = make(rule, device)
+    assert read(cache, 0, [1, 1], [0, 1], [10, 4], device) == [10, 7]
+    assert read(cache, 1, [1], [1], [2], device) == [expected]
+
+
+def test_full_refuses_a_gap():
+    cache = make("full")
+    read(cache, 0, [0, 0], [0, 1], [10, 4])
+    with pytest.raises(ValueError, match="must have run every round"):
+        read(cache, 1, [0], [1], [2])
+
+
+def test_sequences_at_different_rounds_and_positions(device):
+    cache = make("copy_exit", device)
+    read(cache, 0, [0, 2, 2], [0, 0, 1], [1, 10, 20], device)
+    found = read(cache, torch.tensor([0, 0, 1]), [0, 0, 2], [1, 2, 1], [3, 5, 40], device)
+    assert found == pytest.approx([2, 3, 25])
+
+
+def test_a_cleared_row_starts_afresh(device):
+    cache = make("skip", device)
+    read(cache, 1, [0, 1], [0, 0], [torch.nan, 8], device)
+    cache.clear(torch.tensor([0]))
+    assert read(cache, 1, [0, 1], [1, 1], [2, 2], device) == [2, 5]
+
+
+def test_share_first_holds_one_round():
+    assert (
+        make("share_first", rounds=4).nbytes * 4 == make("skip", rounds=4).nbytes == 2 * 4 * 9 * 4
+    )
+
+
+@pytest.mark.parametrize(
+    "round_index, rows, positions, message",
+    [
+        (2, [0], [0], "rounds=2"),
+        (0, [3], [0], "batch=3"),
+        (0, [0], [3], "max_tokens=3"),
+        (0, [0], [-1], "got -1"),
+        (0, [0], [0, 1], r"positions must have shape \[1\]"),
+        (0, [1, 0], [0, 0], "sorted"),
+        (0, [0, 0], [1, 1], "each once"),
+        (torch.tensor([0, 1]), [0, 0], [0, 1], "the same for the tokens of one sequence"),
+    ],
+)
+def test_bad_plans(round_index, rows, positions, message):
+    with pytest.raises(ValueError, match=message):
+        make("skip").attention(round_index, torch.tensor(rows), torch.tensor(positions))
+
+
+def test_bad_entries():
+    attend = make("skip").attention(0, torch.tensor([0, 1]), torch.tensor([0, 0]))
+    good = torch.zeros(2, 1, 1)
+    with pytest.raises(ValueError, match="query must have shape"):
+        attend(0, good[:1], good, good)
+    with pytest.raises(ValueError, match="value must have shape"):
+        attend(0, good, good, good[:1])
+    with pytest.raises(ValueError, match=r"layer must be in \[0, 1\)"):
+        attend(-1, good, good, good)
+    with pytest.raises(ValueError, match="rule must be one of"):
+        make("shared")
