@@ -1,6 +1,6 @@
 """Fused kernels that decide when a looped model should stop."""
 
-from fastexit import evaluation, policies, reference
+from fastexit import evaluation, models, policies, reference
 from fastexit._core.results import ActResult, HaltResult, ReadoutSignals, StateChange
 from fastexit._core.signals import Signals
 from fastexit.evaluation import Recording, calibrate, compare, evaluate, record, sweep
@@ -10,7 +10,11 @@ from fastexit.ops.signals import readout_signals, state_change
 from fastexit.ops.states import interpolate_states, mix_states, select_states
 from fastexit.runtime import (
     AdaptiveResult,
+    ExpertChoiceRouter,
+    KVCache,
     PolicyTiming,
+    RouterResult,
+    TokenChoiceRouter,
     run_adaptive,
     stream_adaptive,
     time_policy,
@@ -21,12 +25,16 @@ __version__ = build_info().version
 __all__ = [
     "ActResult",
     "AdaptiveResult",
+    "ExpertChoiceRouter",
     "HaltResult",
+    "KVCache",
     "PolicyTiming",
     "ReadoutSignals",
     "Recording",
+    "RouterResult",
     "Signals",
     "StateChange",
+    "TokenChoiceRouter",
     "act",
     "build_info",
     "calibrate",
@@ -37,6 +45,7 @@ __all__ = [
     "halt",
     "interpolate_states",
     "mix_states",
+    "models",
     "policies",
     "readout_signals",
     "record",

@@ -1,0 +1,118 @@
+"""The decoder's layers, on packed tokens [tokens, hidden]. They have Ouro's names."""
+
+from typing import NamedTuple, Protocol
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional
+
+from fastexit._core.checks import result_dtype
+from fastexit.models.config import DecoderConfig
+
+
+class Attend(Protocol):
+    """What `KVCache.attention` returns."""
+
+    needs_entries: bool
+
+    def __call__(
+        self, layer: int, query: Tensor, key: Tensor | None, value: Tensor | None
+    ) -> Tensor: ...
+
+
+class Rotary(NamedTuple):
+    """Half-split rotary positions. Each is [tokens, 1, head_dim]."""
+
+    cos: Tensor
+    signed_sin: Tensor
+
+    def rotate(self, heads: Tensor) -> Tensor:
+        rotated = heads * self.cos + heads.roll(heads.shape[-1] // 2, -1) * self.signed_sin
+        return rotated.to(heads.dtype)
+
+
+def rotary(config: DecoderConfig, positions: Tensor, like: Tensor) -> Rotary:
+    steps = torch.arange(0, config.head_dim, 2, dtype=result_dtype(like.dtype), device=like.device)
+    frequencies = 1.0 / config.rope_theta ** (steps / config.head_dim)
+    angles = positions.to(like.device)[:, None, None] * frequencies
+    cos, sin = angles.cos().to(like.dtype), angles.sin().to(like.dtype)
+    return Rotary(torch.cat([cos, cos], -1), torch.cat([-sin, sin], -1))
+
+
+class Attention(nn.Module):
+    def __init__(self, config: DecoderConfig, layer: int) -> None:
+        super().__init__()
+        self.layer, self.head_dim = layer, config.head_dim
+        queries, entries = config.heads * config.head_dim, config.kv_heads * config.head_dim
+        self.q_proj = nn.Linear(config.hidden_size, queries, bias=False)
+        self.k_proj = nn.Linear(config.hidden_size, entries, bias=False)
+        self.v_proj = nn.Linear(config.hidden_size, entries, bias=False)
+        self.o_proj = nn.Linear(queries, config.hidden_size, bias=False)
+
+    def forward(self, hidden: Tensor, positions: Rotary, attend: Attend) -> Tensor:
+        heads = -1, self.head_dim
+        query = positions.rotate(self.q_proj(hidden).unflatten(1, heads))
+        key = value = None
+        if attend.needs_entries:
+            key = positions.rotate(self.k_proj(hidden).unflatten(1, heads))
+            value = self.v_proj(hidden).unflatten(1, heads)
+        output: Tensor = self.o_proj(attend(self.layer, query, key, value).flatten(1))
+        return output
+
+
+class Mlp(nn.Module):
+    def __init__(self, config: DecoderConfig) -> None:
+        super().__init__()
+        self.gate_proj = nn.Linear(config.hidden_size, config.mlp_size, bias=False)
+        self.up_proj = nn.Linear(config.hidden_size, config.mlp_size, bias=False)
+        self.down_proj = nn.Linear(config.mlp_size, config.hidden_size, bias=False)
+
+    def forward(self, hidden: Tensor) -> Tensor:
+        output: Tensor = self.down_proj(
+            functional.silu(self.gate_proj(hidden)) * self.up_proj(hidden)
+        )
+        return output
+
+
+class Norm(nn.RMSNorm):
+    def __init__(self, config: DecoderConfig) -> None:
+        super().__init__(config.hidden_size, config.norm_eps)
+
+    def forward(self, x: Tensor) -> Tensor:
+        # Under autocast a sublayer's output is narrower than the weight, and would not be fused.
+        return super().forward(x.to(self.weight.dtype))
+
+
+class Layer(nn.Module):
+    """Each sublayer has a norm on its input, and another on its output."""
+
+    def __init__(self, config: DecoderConfig, layer: int) -> None:
+        super().__init__()
+        self.self_attn, self.mlp = Attention(config, layer), Mlp(config)
+        self.input_layernorm, self.input_layernorm_2 = Norm(config), Norm(config)
+        self.post_attention_layernorm, self.post_attention_layernorm_2 = Norm(config), Norm(config)
+
+    def forward(self, hidden: Tensor, positions: Rotary, attend: Attend) -> Tensor:
+        seen = self.self_attn(self.input_layernorm(hidden), positions, attend)
+        hidden = hidden + self.input_layernorm_2(seen)
+        update = self.mlp(self.post_attention_layernorm(hidden))
+        output: Tensor = hidden + self.post_attention_layernorm_2(update)
+        return output
+
+
+class Stack(nn.Module):
+    """Everything but the readout."""
+
+    def __init__(self, config: DecoderConfig) -> None:
+        super().__init__()
+        self.embed_tokens = nn.Embedding(config.vocab_size, config.hidden_size)
+        self.layers = nn.ModuleList(Layer(config, layer) for layer in range(config.layers))
+        self.norm = Norm(config)
+        self.early_exit_gate = nn.Linear(config.hidden_size, 1)
+
+    def run_round(self, hidden: Tensor, positions: Rotary, attend: Attend) -> Tensor:
+        """The state that feeds the gate, the readout and the next round."""
+        for layer in self.layers:
+            hidden = layer(hidden, positions, attend)
+        state: Tensor = self.norm(hidden)
+        return state

@@ -1,0 +1,44 @@
+"""The signals of one round of the decoder. Only those that are needed are computed."""
+
+from collections.abc import Callable, Collection
+
+import torch
+from torch import Tensor
+
+from fastexit._core.signals import NEED_PREVIOUS_ROUND, Signals
+from fastexit.ops.signals import readout_signals, state_change
+
+READOUT_SIGNALS = frozenset({"answer", "confidence", "margin", "entropy", "kl"})
+STATE_SIGNALS = frozenset({"distance", "relative_change", "cosine"})
+Head = Callable[[Tensor], Tensor]
+
+
+class Observer:
+    def __init__(self, gate: Head, readout: Head, needs: Collection[str]) -> None:
+        self._gate, self.readout = gate, readout
+        self._reads_out = not READOUT_SIGNALS.isdisjoint(needs)
+        self._compares_states = not STATE_SIGNALS.isdisjoint(needs)
+        self.compares_logits = "kl" in needs
+
+    def __call__(
+        self,
+        state: Tensor,
+        previous: Tensor,
+        previous_logits: Tensor | None,
+        is_first: bool | Tensor,
+    ) -> tuple[Signals, Tensor | None]:
+        """The signals, and the logits if they took any. `is_first` marks tokens in round 1."""
+        found, logits = {"gate_logits": self._gate(state)[:, 0]}, None
+        if self._reads_out:
+            logits = self.readout(state)
+            readout = readout_signals(logits, previous_logits if self.compares_logits else None)
+            found |= {name: x for name, x in vars(readout).items() if x is not None}
+            if self.compares_logits and previous_logits is None:
+                found["kl"] = torch.full_like(readout.entropy, torch.nan)
+        if self._compares_states:
+            found |= vars(state_change(state, previous))
+        if is_first is not False:
+            for name in sorted(NEED_PREVIOUS_ROUND & found.keys()):
+                mask = torch.as_tensor(is_first, device=state.device)
+                found[name] = found[name].masked_fill(mask, torch.nan)
+        return Signals(**found), logits

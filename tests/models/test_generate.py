@@ -1,0 +1,155 @@
+"""Cached, batched decoding against the uncached, one-sequence reference."""
+
+import pytest
+import torch
+from fastexit import policies
+from fastexit.models.sampling import Sampler
+from fastexit.runtime import cache
+
+from tests.models.by_hand import RULES, generate_by_hand, padded_prompts, tiny_model
+
+GATE = policies.CdfThreshold(0.6)
+NEW = 6
+
+
+def assert_equals_by_hand(device, rule, policy, prefill):
+    model, (ids, mask) = tiny_model(device), padded_prompts([5, 1, 3], device)
+    made = model.generate(
+        ids, NEW, policy=policy, cache_rule=rule, prefill=prefill, attention_mask=mask.long()
+    )
+    assert made.tokens[:, :5].equal(ids)
+    for row in range(3):
+        expected = generate_by_hand(model, ids[row, mask[row]], NEW, rule, policy, prefill)
+        assert (made.tokens[row, 5:].tolist(), made.index[row].tolist()) == expected
+    assert made.index.unique().numel() > 1
+
+
+@pytest.mark.parametrize("prefill", ["full", "policy"])
+@pytest.mark.parametrize("rule", RULES)
+def test_each_rule(device, rule, prefill):
+    assert_equals_by_hand(device, rule, GATE, prefill)
+
+
+@pytest.mark.parametrize("rule", RULES[1:])
+def test_long_sequences_are_read_in_place(monkeypatch, rule):
+    monkeypatch.setattr(cache, "_GATHER_LIMIT", 0)
+    assert_equals_by_hand("cpu", rule, GATE, "policy")
+
+
+@pytest.mark.parametrize(
+    "policy, rule",
+    [
+        (policies.Patience(1), "copy_exit"),
+        (policies.KlBelow(0.12), "skip"),
+        (policies.KlBelow(0.12), "full"),
+        (policies.CosineAtLeast(0.93), "share_first"),
+        (policies.AnyOf(policies.Act(0.2), policies.FixedDepth(3)), "copy_exit"),
+    ],
+    ids=str,
+)
+def test_other_policies(device, policy, rule):
+    assert_equals_by_hand(device, rule, policy, "policy")
+
+
+@pytest.mark.parametrize("rule", RULES)
+def test_only_the_rounds_before_an_exit_run_and_no_sequence_waits(rule):
+    model, sizes = tiny_model(), []
+    model.model.layers[0].register_forward_hook(lambda _, __, output: sizes.append(len(output)))
+    made = model.generate(torch.randint(64, (8, 3)), 10, policy=policies.Sampled(), cache_rule=rule)
+    assert sizes[:4] == [24] * 4
+    rounds = made.index[:, 1:] + 1
+    if rule == "full":
+        assert sizes[4:] == [8] * 36
+    else:
+        assert sum(sizes[4:]) == rounds.sum()
+        assert len(sizes[4:]) == rounds.sum(1).max() < rounds.amax(0).sum()
+
+
+@pytest.mark.parametrize("rule", RULES)
+def test_end_of_text(device, rule):
+    model, ids = tiny_model(device), torch.randint(64, (5, 4), device=device)
+    options = {"policy": policies.AnyOf(GATE, policies.KlBelow(0.12)), "cache_rule": rule}
+    endless = model.generate(ids, 8, **options)
+    ends = [int(endless.tokens[0, 4]), int(endless.tokens[2, 7])]
+    made = model.generate(ids, 8, eos_token_id=ends, **options)
+    for row, tokens in enumerate(endless.tokens[:, 4:].tolist()):
+        count = next((k + 1 for k, token in enumerate(tokens) if token in ends), 8)
+        assert made.tokens[row, 4:].tolist() == tokens[:count] + [tokens[count - 1]] * (8 - count)
+        assert made.index[row].tolist() == endless.index[row, :count].tolist() + [-1] * (8 - count)
+    assert model.generate(ids[:1], 8, eos_token_id=ends[0], **options).index[0, 1] == -1
+
+
+def test_sampling_repeats_from_a_seed(device):
+    model, ids = tiny_model(device), torch.zeros(4, 2, dtype=torch.int32, device=device)
+
+    def sample(seed):
+        generator = torch.Generator(device).manual_seed(seed)
+        policy = policies.Sampled(generator=generator)
+        return model.generate(ids, 5, policy=policy, temperature=1.5, generator=generator).tokens
+
+    assert sample(1).equal(sample(1)) and not sample(1).equal(sample(2))
+
+
+@pytest.mark.parametrize(
+    "temperature, top_k, top_p, shares",
+    [
+        (1, None, 1, [0.1, 0.4, 0.2, 0.3]),
+        (0.5, None, 1, [1 / 30, 16 / 30, 4 / 30, 9 / 30]),
+        (1, 2, 1, [0, 4 / 7, 0, 3 / 7]),
+        (1, 99, 0.75, [0, 4 / 9, 2 / 9, 3 / 9]),
+        (1e-300, None, 1, [0, 1, 0, 0]),
+    ],
+)
+def test_sampled_shares(temperature, top_k, top_p, shares):
+    logits = torch.tensor([0.1, 0.4, 0.2, 0.3]).log().expand(20000, 4)
+    drawn = Sampler(temperature, top_k, top_p, None)(logits)
+    assert (drawn.bincount(minlength=4) / 20000).tolist() == pytest.approx(shares, rel=0.1)
+
+
+def test_the_default_device_plays_no_part():
+    model, (ids, mask) = tiny_model(), padded_prompts([5, 1, 3])
+    options = {"policy": GATE, "attention_mask": mask, "prefill": "policy", "eos_token_id": 3}
+    expected = model.generate(ids, 4, **options)
+    with torch.device("meta"):
+        assert model.generate(ids, 4, **options).tokens.equal(expected.tokens)
+
+
+def test_nothing_to_generate():
+    model, ids = tiny_model(), torch.ones(2, 3, dtype=torch.int64)
+    assert model.generate(ids, 0).tokens.equal(ids)
+    assert model.generate(ids[:0], 4, policy=GATE).tokens.shape == (0, 7)
+
+
+def test_hindsight_needs_every_round():
+    model, ids, policy = tiny_model(), torch.randint(64, (4, 3)), policies.MostLikelyExit()
+    made = model.generate(ids, 3, policy=policy, cache_rule="full")
+    assert made.index.equal(model.trajectory(made.tokens, policy=policy).index[:, 2:-1])
+    with pytest.raises(TypeError, match="cannot run live"):
+        model.generate(ids, 1, policy=policy)
+
+
+@pytest.mark.parametrize(
+    "change, error, message",
+    [
+        ({"input_ids": [[1, 2]]}, TypeError, "must be a tensor"),
+        ({"input_ids": torch.ones(1, 2)}, TypeError, "int64"),
+        ({"input_ids": torch.tensor([1, 2])}, ValueError, r"\[batch, tokens\]"),
+        ({"input_ids": torch.tensor([[1, 64]])}, ValueError, r"\[0, 64\), got 64 at \[0, 1\]"),
+        ({"input_ids": torch.ones(1, 0).long()}, ValueError, "end in a real token"),
+        ({"attention_mask": torch.tensor([[1, 0]])}, ValueError, "pad on the left"),
+        ({"attention_mask": torch.zeros(1, 2)}, TypeError, "attention_mask"),
+        ({"attention_mask": torch.ones(2).bool()}, ValueError, "attention_mask must have shape"),
+        ({"max_new_tokens": -1}, ValueError, "max_new_tokens"),
+        ({"max_new_tokens": 10**12}, ValueError, "65536 tokens"),
+        ({"cache_rule": "copy"}, ValueError, "cache_rule must be one of"),
+        ({"prefill": "all"}, ValueError, "prefill"),
+        ({"eos_token_id": 64}, ValueError, "eos_token_id"),
+        ({"temperature": -1}, ValueError, "temperature"),
+        ({"top_k": 5}, ValueError, "need a temperature"),
+        ({"temperature": 1, "top_p": 0}, ValueError, "top_p"),
+        ({"max_rounds": 0}, ValueError, "max_rounds"),
+    ],
+)
+def test_bad_arguments(change, error, message):
+    with pytest.raises(error, match=message):
+        tiny_model().generate(**{"input_ids": torch.tensor([[1, 2]]), "max_new_tokens": 2} | change)
