@@ -67,6 +67,15 @@ def test_neighbouring_floats_are_told_apart():
         assert len(checked_points(fx.sweep(kind, rows), rows)) == 7
 
 
+def test_enough_rows_for_blocks_and_threads(device):
+    rows = hard_rows(110_000, device=device)
+    curve = fx.sweep(p.CdfThreshold, rows)
+    assert len(curve) > 1 << 16
+    for point in range(0, len(curve), len(curve) // 7):
+        figures = curve.accuracy[point], curve.mean_rounds[point], curve.harm[point]
+        assert figures == rerun(curve.policy(point), rows)
+
+
 def test_counts(device):
     rows = hard_rows(200, device=device)
     for kind in (p.FixedDepth, p.Patience):

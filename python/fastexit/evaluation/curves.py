@@ -5,15 +5,17 @@ A row has stopped by round t when the least of its keys so far is within the lim
 figures at any limit are counts of keys within it: a sort, then a binary search.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
+from functools import partial
 from math import inf
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
-from fastexit._core.signals import Signals
+from fastexit._core.signals import Signals, recorded_like
 from fastexit.evaluation.dials import Dial, dial_for, make_policy
 from fastexit.evaluation.recording import Recording, as_rows
 from fastexit.evaluation.shards import Extent, Group, from_every_rank, from_every_shard
@@ -45,12 +47,14 @@ class Sweep:
         return make_policy(self.kind, self.thresholds[point].item(), self.min_rounds)
 
 
-def _sorted(values: Tensor) -> Tensor:
-    """May overwrite `values`. NaN goes last."""
+def _sorted(values: Tensor, chosen: Tensor | None = None) -> Tensor:
+    """On the CPU, with NaN last. Without `chosen`, it may overwrite `values`."""
     if not values.is_cpu:
-        return values.sort().values.cpu()
-    values.numpy().sort()  # Vectorized, and with no indices: many times faster than torch's.
-    return values
+        return (values if chosen is None else values[chosen]).sort().values.cpu()
+    # NumPy selects without branches and sorts with SIMD, each several times faster than torch.
+    array = values.numpy() if chosen is None else values.numpy().compress(chosen.numpy())
+    array.sort()
+    return torch.from_numpy(array)
 
 
 def _count_within(keys: Tensor, limits: Tensor) -> Tensor:
@@ -59,41 +63,63 @@ def _count_within(keys: Tensor, limits: Tensor) -> Tensor:
     return found.masked_fill_(limits.isnan(), 0)
 
 
+def _map(work: Tensor, function: Callable[..., Tensor], *arguments: Iterable[Any]) -> list[Tensor]:
+    """In threads if `work` is long, since NumPy uses one core a call and releases the GIL."""
+    if not work.is_cpu or len(work) < 1 << 16:
+        return list(map(function, *arguments))
+    with ThreadPoolExecutor(torch.get_num_threads()) as pool:
+        return list(pool.map(function, *arguments))
+
+
+def _least_so_far(dial: Dial, signals: Signals) -> Tensor:
+    """[rounds - 1, rows]: the least key up to each round, or NaN while there is none."""
+    like = recorded_like(signals)
+    rows, rounds = like.shape
+    # Reading no rows gives the dtype, and names a missing signal on an empty shard too.
+    least = dial.keys(signals[:0]).new_full((rounds - 1, rows), torch.nan)
+    # A CPU takes a block at a time, so that the temporaries stay in its cache.
+    size = max(1 << 12, (1 << 19) // rounds) if like.is_cpu else max(rows, 1)
+    for start in range(0, rows, size):
+        keys, block = dial.keys(signals[start : start + size]), least[:, start : start + size]
+        for k in range(dial.first_index, rounds - 1):
+            torch.fmin(block[max(k - 1, 0)], keys[:, k], out=block[k])
+    return least
+
+
 class Swaps(NamedTuple):
     """Sorted keys: of every (row, round), and of those where stopping changes the outcome."""
 
     every: Tensor
-    mending: Tensor
-    breaking: Tensor
-    # The same two, in the rows that are right at full depth.
-    sparing: Tensor
+    # In rows that are right at full depth, stopping makes the answer wrong, or right again.
     harming: Tensor
+    sparing: Tensor
+    # In the others, it makes the answer right, or wrong again.
+    rescuing: Tensor
+    losing: Tensor
 
     @staticmethod
-    def of(dial: Dial, correct: Tensor) -> "Swaps":
-        keys = dial.keys().T.clone(memory_format=torch.contiguous_format)
-        keys[: dial.first_index] = torch.nan
-        for k in range(1, len(keys)):
-            torch.fmin(keys[k - 1], keys[k], out=keys[k])
-        right = correct.T.contiguous()
-        place = (right[:-1] != right[1:]).flatten().nonzero()[:, 0]
-        changes, mends = keys.take(place), right.take(place)
-        at_risk = right[-1].expand(keys.shape).take(place)
-        choices = mends, ~mends, mends & at_risk, ~mends & at_risk
-        return Swaps(_sorted(keys.flatten()), *(_sorted(changes[one]) for one in choices))
+    def of(dial: Dial, signals: Signals, right: Tensor) -> "Swaps":
+        """`right` is [rounds, rows]."""
+        keys = _least_so_far(dial, signals)
+        breaks, mends, final = right[1:] & ~right[:-1], right[:-1] & ~right[1:], right[-1]
+        classes = breaks & final, mends & final, mends & ~final, breaks & ~final
+        keys = keys.flatten()
+        values, chosen = [keys.clone(), *[keys] * 4], [None, *(x.flatten() for x in classes)]
+        return Swaps(*_map(keys, _sorted, values, chosen))
 
     def counts(self, limits: Tensor) -> Tensor:
-        """Against full depth: the rounds saved, the right answers gained, and the rows harmed."""
-        saved, mended, broken, spared, harmed = (_count_within(keys, limits) for keys in self)
-        return torch.stack([saved, mended - broken, harmed - spared])
+        """Against full depth: the rounds saved, the rows harmed and the rows rescued."""
+        search = partial(_count_within, limits=limits)
+        saved, harmed, spared, rescued, lost = _map(limits, search, self)
+        return torch.stack([saved, harmed.sub_(spared), rescued.sub_(lost)])
 
 
-def _candidates(dial: Dial, keys: Tensor) -> Tensor:
+def _candidates(dial: Dial, shards: Sequence[Tensor]) -> Tensor:
     """One setting for each outcome that a setting can have, most cautious first.
 
     Each lies halfway between two keys, so that a rerun's last bits do not change its decisions.
     """
-    keys = _sorted(keys).unique_consecutive()
+    keys = shards[0] if len(shards) == 1 else _sorted(torch.cat(list(shards))).unique_consecutive()
     cautious, eager = dial.ends()
     low, high = keys[:-1], keys[1:]
     middle = low / 2 + high / 2
@@ -105,8 +131,8 @@ def _candidates(dial: Dial, keys: Tensor) -> Tensor:
     settings = torch.cat([inner.new_tensor([cautious]), inner, last, inner.new_tensor([eager])])
     settings = settings.clamp_(min(cautious, eager), max(cautious, eager))
     outcome = _count_within(keys, dial.limits(settings, keys.dtype))
-    is_new = outcome > torch.cat([outcome.new_tensor([-1]), outcome.cummax(0).values[:-1]])
-    return settings[is_new]
+    is_new = outcome.diff(prepend=outcome.new_tensor([-1])) != 0
+    return torch.from_numpy(settings.numpy()[is_new.numpy()])
 
 
 def _as_settings(thresholds: Any, dial: Dial, make: Callable[[float], Policy]) -> Tensor:
@@ -150,7 +176,8 @@ def sweep(
         nonlocal dial, swaps
         rows = as_rows(signals, correct, mask)
         dial = dial_for(kind, min_rounds, rows.signals)
-        swaps = Swaps.of(dial, rows.correct)
+        right = rows.correct.T.contiguous()
+        swaps = Swaps.of(dial, rows.signals, right)
         request = f"{kind.__name__} from round {min_rounds} in {swaps.every.dtype}"
         if thresholds is None:
             known = _count_within(swaps.every, swaps.every.new_tensor([inf]))
@@ -158,20 +185,20 @@ def sweep(
         else:
             points = _as_settings(thresholds, dial, lambda x: make_policy(kind, x, min_rounds))
             request += f" at thresholds with hash {hash(tuple(points.tolist()))}"
-        final, ever = (int(x.count_nonzero()) for x in (rows.correct[:, -1], rows.correct.any(-1)))
+        final, ever = (int(x.count_nonzero()) for x in (right[-1], right.byte().amax(0)))
         return Extent.of(rows, request), (final, ever, points)
 
     extent, parts = from_every_shard(group, on_this_shard)
     final, ever, points = zip(*parts, strict=True)
-    settings = _candidates(dial, torch.cat(points)) if thresholds is None else points[0]
+    settings = _candidates(dial, points) if thresholds is None else points[0]
     limits = dial.limits(settings, swaps.every.dtype)
     counts = from_every_rank(group, lambda: swaps.counts(limits))
-    saved, gained, harmed = sum(counts[1:], counts[0]).double()
+    saved, harmed, rescued = sum(counts[1:], counts[0]).double()
     return Sweep(
         kind=kind,
         thresholds=settings.long() if dial.is_count else settings,
-        accuracy=(sum(final) + gained) / extent.rows,
-        mean_rounds=(extent.rows * extent.rounds - saved) / extent.rows,
+        accuracy=rescued.sub(harmed).add_(sum(final)).div_(extent.rows),
+        mean_rounds=(extent.rows * extent.rounds - saved).div_(extent.rows),
         harm=harmed / extent.rows,
         rows=extent.rows,
         final_accuracy=sum(final) / extent.rows,

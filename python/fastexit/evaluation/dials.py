@@ -35,11 +35,11 @@ class Dial(ABC):
 
     def __init__(self, kind: Callable[..., Policy], min_rounds: int, signals: Signals) -> None:
         self.probe: Any = make_policy(kind, self._example, min_rounds)
-        self.signals = signals
+        self.rounds = recorded_like(signals).shape[-1]
         self.first_index = min_rounds - 1
 
     @abstractmethod
-    def keys(self) -> Tensor:
+    def keys(self, signals: Signals) -> Tensor:
         """[rows, rounds - 1]: the last round stops whatever the setting."""
 
     @abstractmethod
@@ -63,8 +63,8 @@ class SignalDial(Dial):
         self.sign, self.is_strict = 1 if test is torch.lt else -1, test is not torch.ge
         self.on_logits = kind is GateAbove and signals.gate_logits is not None
 
-    def keys(self) -> Tensor:
-        values: Tensor = self.probe._recorded(self.signals)[:, :-1]
+    def keys(self, signals: Signals) -> Tensor:
+        values: Tensor = self.probe._recorded(signals)[:, :-1]
         return values if self.sign == 1 else -values
 
     def ends(self) -> tuple[float, float]:
@@ -90,8 +90,8 @@ class SignalDial(Dial):
 class GateDial(Dial):
     """The halting kernel's rules: a round with mass fires when little enough is left."""
 
-    def _keys(self, left: Tensor) -> Tensor:
-        gates, logits = read_gate(self.signals, self.probe)
+    def _keys(self, signals: Signals, left: Tensor) -> Tensor:
+        gates, logits = read_gate(signals, self.probe)
         if not logits:
             # The least limit for which the rounded sum `limit + slack` reaches `left`.
             number = torch.arange(1, gates.shape[-1], dtype=left.dtype, device=left.device)
@@ -102,13 +102,15 @@ class GateDial(Dial):
 
 
 class CdfDial(GateDial):
-    def keys(self) -> Tensor:
-        gates, logits = read_gate(self.signals, self.probe)
-        reach = halt(**gate_keywords(self.signals, self.probe.min_rounds, self.probe)).reach
+    def keys(self, signals: Signals) -> Tensor:
+        gates, logits = read_gate(signals, self.probe)
+        reach = halt(**gate_keywords(signals, self.probe.min_rounds, self.probe)).reach
         # A threshold of 1 has the limit 0, which only a certain stop meets.
-        keys = self._keys(reach[:, 1:]).clamp_(min=torch.finfo(reach.dtype).tiny)
-        is_certain = gates[:, :-1] == (inf if logits else 1)
-        return keys.masked_fill_(is_certain & (reach[:, 1:] == 0), 0) if is_certain.any() else keys
+        tiny = torch.finfo(reach.dtype).tiny
+        if logits and gates.sum().isfinite():
+            return reach.clamp_(min=tiny)[:, 1:]
+        is_certain = (gates[:, :-1] == (inf if logits else 1)) & (reach[:, 1:] == 0)
+        return self._keys(signals, reach[:, 1:]).clamp_(min=tiny).masked_fill_(is_certain, 0)
 
     def ends(self) -> tuple[float, float]:
         return 1.0, 2**-53
@@ -123,15 +125,15 @@ class CdfDial(GateDial):
 class ActDial(GateDial):
     _example = 0
 
-    def keys(self) -> Tensor:
-        gates, _ = read_gate(self.signals, self.probe)
+    def keys(self, signals: Signals) -> Tensor:
+        gates, _ = read_gate(signals, self.probe)
         left = gates.new_empty(gates[:, :-1].shape, dtype=result_dtype(gates.dtype))
         memory = self.probe.start(len(gates), gates.device)
         for k in range(left.shape[-1]):
-            memory, _ = self.probe.step(memory, self.signals[:, k], k)
+            memory, _ = self.probe.step(memory, signals[:, k], k)
             remainder, stop_chance = memory.to(left.dtype).unbind(-1)
             left[:, k] = remainder - stop_chance
-        return self._keys(left)
+        return self._keys(signals, left)
 
     def ends(self) -> tuple[float, float]:
         return 0.0, BELOW_ONE
@@ -146,16 +148,16 @@ class ActDial(GateDial):
 class CountDial(Dial):
     is_count = True
 
-    def keys(self) -> Tensor:
-        like = recorded_like(self.signals)
+    def keys(self, signals: Signals) -> Tensor:
+        like = recorded_like(signals)
         if isinstance(self.probe, Patience):
-            counts = self.probe._recorded(self.signals)
+            counts = self.probe._recorded(signals)
         else:
             counts = torch.arange(1, like.shape[-1] + 1, device=like.device).expand(like.shape)
         return -counts[:, :-1].float()
 
     def ends(self) -> tuple[float, float]:
-        return recorded_like(self.signals).shape[-1], 1
+        return self.rounds, 1
 
     def limits(self, settings: Tensor, dtype: torch.dtype) -> Tensor:
         return -settings.to(dtype)

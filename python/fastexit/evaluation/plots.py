@@ -1,5 +1,6 @@
 """Plots of reports and sweeps. They need matplotlib, which is the `plot` extra."""
 
+import re
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
@@ -47,10 +48,15 @@ def _legend(ax: "Axes", handles: list[Any]) -> "Axes":
     return ax
 
 
+def _name(report: Report) -> str:
+    """A calibrated threshold has seventeen digits, which would crowd the plot."""
+    return re.sub(r"\d\.\d{7,}", lambda number: f"{float(number[0]):.6g}", report.policy)
+
+
 def _point(ax: "Axes", report: Report, **style: Any) -> Any:
     low, high = report.intervals["accuracy"]
     error = [[max(report.accuracy - low, 0)], [max(high - report.accuracy, 0)]]
-    label = f"{report.policy}: {report.accuracy:.1%}"
+    label = f"{_name(report)}: {report.accuracy:.1%}"
     style |= {"fmt": "D", "markeredgecolor": "white", "capsize": 3, "zorder": 3}
     return ax.errorbar(report.mean_rounds, report.accuracy, error, label=label, **style)
 
@@ -75,7 +81,7 @@ def plot_exits(report: Report, *, ax: "Axes | None" = None) -> "Axes":
     ax = _axes(ax, "exit round", "share of rows")
     rounds = range(1, len(report.exit_histogram) + 1)
     ax.margins(y=0.15)
-    return _legend(ax, [ax.bar(rounds, report.exit_histogram, label=report.policy)])
+    return _legend(ax, [ax.bar(rounds, report.exit_histogram, label=_name(report))])
 
 
 def plot_tradeoff(results: Sequence[Sweep | Report], *, ax: "Axes | None" = None) -> "Axes":
