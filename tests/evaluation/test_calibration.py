@@ -15,6 +15,7 @@ def test_ties_go_to_fewer_rounds():
         ({"max_mean_rounds": 3}, 2),
         ({"max_mean_rounds": 1.9}, 1),
         ({"max_accuracy_drop": 0}, 1),  # Full depth is wrong here too.
+        ({"max_accuracy_drop": -0.5}, 2),
     ]:
         for kind in (p.CdfThreshold, p.FixedDepth):
             policy = fx.calibrate(kind, EXAMPLE, EXAMPLE_CORRECT, **demand)

@@ -73,7 +73,7 @@ def calibrate(
 
     - With `max_mean_rounds`, or with no demand: the most accurate one within that budget.
     - With `max_accuracy_drop`: the one with the fewest rounds that loses no more than that share of
-      the rows against full depth.
+      the rows against full depth. A negative drop demands a gain.
     - With `confidence` too: that drop also holds on new rows from the same source, with at least
       that probability over the draw of these independent rows.
 
@@ -91,11 +91,11 @@ def calibrate(
     if isnan(budget):
         raise ValueError("max_mean_rounds must be a number, got nan")
     drop = None if max_accuracy_drop is None else as_float("max_accuracy_drop", max_accuracy_drop)
-    if drop is not None and not 0 <= drop < 1:
-        raise ValueError(f"max_accuracy_drop must be a share of the rows, in [0, 1), got {drop}")
+    if drop is not None and not -1 <= drop < 1:
+        raise ValueError(f"max_accuracy_drop must be a share of the rows, below 1, got {drop}")
     if confidence is not None:
         confidence = as_confidence(confidence)
-        if not drop:
+        if drop is None or drop <= 0:
             raise ValueError(f"confidence= needs a max_accuracy_drop above 0, got {drop}")
 
     curve = sweep(kind, signals, correct, mask, min_rounds=min_rounds, group=group)

@@ -16,6 +16,7 @@ if TYPE_CHECKING:
 
 MOST_POINTS = 2000
 NEUTRAL = "0.35"
+COLOURS = [f"C{k}" for k in range(10) if k != 7]  # C7 is a grey like that of fixed depth.
 
 
 def _axes(ax: "Axes | None", x: str, y: str) -> "Axes":
@@ -35,14 +36,14 @@ def _axes(ax: "Axes | None", x: str, y: str) -> "Axes":
 
 
 def _oracle(ax: "Axes", source: Report | Sweep) -> Any:
-    rule = "" if source.cache_rule is None else f" under {source.cache_rule}"
+    rule = "" if source.cache_rule is None else f" (cache rule {source.cache_rule})"
     label = f"oracle{rule}: {source.oracle_accuracy:.1%}"
     return ax.axhline(source.oracle_accuracy, color="black", ls="--", lw=1, label=label)
 
 
 def _legend(ax: "Axes", handles: list[Any]) -> "Axes":
     # Names may be the user's: a leading underscore must not hide one, nor "$" start a formula.
-    legend = ax.legend(handles, [" "] * len(handles), fontsize="small", frameon=False)
+    legend = ax.legend(handles, [" "] * len(handles), fontsize="small", edgecolor="none")
     for text, handle in zip(legend.get_texts(), handles, strict=True):
         text.set(text=handle.get_label(), parse_math=False, usetex=False)
     return ax
@@ -101,7 +102,8 @@ def plot_tradeoff(results: Sequence[Sweep | Report], *, ax: "Axes | None" = None
     handles, colours = [_oracle(ax, results[0])], {FixedDepth.__name__: NEUTRAL}
     for result in results:
         name = result.kind.__name__ if isinstance(result, Sweep) else result.policy
-        colour = colours.setdefault(name.partition("(")[0], f"C{len(colours) - 1}")
+        unused = COLOURS[(len(colours) - 1) % len(COLOURS)]
+        colour = colours.setdefault(name.partition("(")[0], unused)
         if isinstance(result, Report):
             handles.append(_point(ax, result, color=colour))
             continue
