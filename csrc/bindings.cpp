@@ -10,6 +10,7 @@
 
 #include "api/backends.h"
 #include "api/halt.h"
+#include "api/loss.h"
 #include "api/policy.h"
 #include "api/runtime.h"
 #include "api/signals.h"
@@ -169,6 +170,7 @@ PYBIND11_MODULE(_native, module) {
 
   py::module_ kernels = module.def_submodule("kernels");
   define(kernels, HaltKernels{});
+  define(kernels, LossKernels{});
   define(kernels, StateKernels{});
   define(kernels, SignalKernels{});
   define(kernels, PolicyKernels{});

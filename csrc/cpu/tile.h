@@ -105,6 +105,20 @@ class Tile {
     });
   }
 
+ // The sums over rows of the first round of planes 0 and 1.
+  void store_sums(double* sums) const {
+    for (int plane = 0; plane < 2; ++plane) {
+      const Real* const values = cells_ + plane * plane_size_;
+      const int whole = rows_ / kStep * kStep;
+      Vector<Real> lanes = Real(0);
+      for (int row = 0; row < whole; row += kStep) lanes = lanes + load_vector(values + row);
+      double sum = 0;
+      for (int k = 0; k < kStep; ++k) sum += lanes.raw[k];
+      for (int row = whole; row < rows_; ++row) sum += values[row];
+      sums[plane] = sum;
+    }
+  }
+
  private:
   template <class Stored>
   Stored* origin(const Matrix& matrix, Chunk chunk) const {

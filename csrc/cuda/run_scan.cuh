@@ -14,6 +14,9 @@ __global__ void __launch_bounds__(kTileThreads) scan_kernel(const Scan op, const
   } else {
     scan_in_chunks(op, tile);
   }
+  if constexpr (Scan::kSums) {
+    if (op.partial_sums) tile.store_sums(op.partial_sums + int64_t{2} * blockIdx.x);
+  }
 }
 
 template <class Scan>

@@ -2,6 +2,7 @@
 // scans one row of it at a time.
 #pragma once
 
+#include "cuda/block_sum.cuh"
 #include "cuda/staging.cuh"
 #include "math/row_scan.h"
 
@@ -93,6 +94,18 @@ struct Tile {
                       shape.round_pitch, first_row + row};
       body(lane);
     }
+  }
+
+  // The sums over rows of the first round of planes 0 and 1. A thread reads what it wrote itself.
+  __device__ __forceinline__ void store_sums(double* sums) const {
+    Real first = 0, second = 0;
+    each_lane([&](const Lane<Real>& lane) {
+      first += lane.get(0, 0);
+      second += lane.get(1, 0);
+    });
+    first = block_sum(first);
+    second = block_sum(second);
+    if (threadIdx.x == 0) store_pack(sums, Pack<double>{{first, second}});
   }
 
   __device__ __forceinline__ Runs runs_of(const Matrix& matrix, int rounds) const {

@@ -30,9 +30,23 @@ struct Gate {
 
   static FASTEXIT_INLINE auto is_out_of_range(V gate) { return (gate < kNever) | (gate > kAlways); }
 
-  static FASTEXIT_INLINE Chances<V> chances(V gate) {
+    static FASTEXIT_INLINE Chances<V> chances(V gate) { return chances(gate, odds(gate)); }
+  static FASTEXIT_INLINE Chances<V> log_chances(V gate) { return log_chances(gate, odds(gate)); }
+
+  static FASTEXIT_INLINE void chances_and_logs(V gate, Chances<V>& plain, Chances<V>& logs) {
+    const V shared = odds(gate);
+    plain = chances(gate, shared);
+    logs = log_chances(gate, shared);
+  }
+
+ private:
+  // Of a logit's less likely outcome.
+  static FASTEXIT_INLINE V odds(V gate) {
+    return kLogits ? exp_nonpositive(-magnitude(gate)) : gate;
+  }
+
+  static FASTEXIT_INLINE Chances<V> chances(V gate, V odds) {
     if constexpr (kLogits) {
-      const V odds = exp_nonpositive(-magnitude(gate));
       const V unlikely = divide_near_one(odds, 1 + odds), likely = 1 - unlikely;
       const auto negative = gate < 0;
       return {select(negative, unlikely, likely), select(negative, likely, unlikely)};
@@ -41,9 +55,9 @@ struct Gate {
     }
   }
 
-  static FASTEXIT_INLINE Chances<V> log_chances(V gate) {
+  static FASTEXIT_INLINE Chances<V> log_chances(V gate, V odds) {
     if constexpr (kLogits) {
-      const V log_sum = log1p_small(exp_nonpositive(-magnitude(gate)));
+      const V log_sum = log1p_small(odds);
       return {smaller(V(0), gate) - log_sum, smaller(V(0), -gate) - log_sum};
     } else {
       return {log_nonnegative(gate),

@@ -35,7 +35,7 @@ struct GateScan {
   using Real = RealType;
   static constexpr int kGatePlane = 0;
   static constexpr int kNormalizerSweeps = kLogits ? 2 : 1;
-  static constexpr bool kReverse = false, kMayEndEarly = false;
+  static constexpr bool kReverse = false, kMayEndEarly = false, kSums = false, kSeldomUsed = false;
 
   Gates gates;
   int planes = 1;
@@ -46,6 +46,11 @@ struct GateScan {
 
   FASTEXIT_INLINE int rounds() const { return gates.rounds; }
 
+  // Such a round needs no sigmoid, which saves a quarter of them at four rounds.
+  FASTEXIT_INLINE bool ends_every_row(int round) const {
+    return gates.tail == Tail::kForce && round >= gates.max_rounds - 1;
+  }
+
   // `transform` sees a value at its own precision, before it is rounded to Real.
   template <class Lane, class Transform>
   static FASTEXIT_INLINE auto read(const Lane& lane, const Column& column, Transform transform) {
@@ -53,6 +58,7 @@ struct GateScan {
       if (column.stride == 1) {
         return lane.gather([=](int64_t row) { return Real(transform(data[row])); });
       }
+      if (column.stride == 0) return typename Lane::Value(Real(transform(*data)));
       const int64_t stride = column.stride;
       return lane.gather([=](int64_t row) { return Real(transform(data[row * stride])); });
     };

@@ -10,7 +10,7 @@ namespace fastexit {
 template <class Real, bool kLogits, bool kExtras>
 struct HaltBackwardScan : GateScan<Real, kLogits> {
   using Base = GateScan<Real, kLogits>;
-  static constexpr bool kReverse = true;
+  static constexpr bool kReverse = true, kSeldomUsed = kExtras;
 
   template <class V>
   struct Prefix {

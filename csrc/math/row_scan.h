@@ -12,6 +12,9 @@
 //   kReverse                  `scan` runs from the last round to the first. It needs the planes
 //                             that `replay` fills, going forward from `State::prefix`.
 //   kMayEndEarly, is_done     no later round can change the results
+//   kSums, partial_sums       `finish` leaves two values a row at the start of planes 0 and 1, and
+//                             each tile's sums of them are wanted
+//   kSeldomUsed               a short build matters more than the last of its speed
 #pragma once
 
 #include "math/scalar.h"

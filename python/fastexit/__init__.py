@@ -1,6 +1,6 @@
 """Fused kernels that decide when a looped model should stop."""
 
-from fastexit import evaluation, models, policies, reference
+from fastexit import evaluation, losses, models, policies, reference
 from fastexit._core.results import ActResult, HaltResult, ReadoutSignals, StateChange
 from fastexit._core.signals import Signals
 from fastexit.evaluation import Recording, calibrate, compare, evaluate, record, sweep
@@ -44,6 +44,7 @@ __all__ = [
     "exit_mass",
     "halt",
     "interpolate_states",
+    "losses",
     "mix_states",
     "models",
     "policies",

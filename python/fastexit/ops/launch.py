@@ -61,6 +61,10 @@ def prefer_huge_pages(outputs: Iterable[Tensor | None]) -> None:
             _native.prefer_huge_pages(output.data_ptr(), output.nbytes)
 
 
+def address(tensor: Tensor | None) -> int | None:
+    return None if tensor is None else tensor.data_ptr()
+
+
 def as_matrix(tensor: Tensor) -> Tensor:
     """[rows, rounds]: a view whenever the rows are evenly spaced, otherwise a copy."""
     return tensor.reshape(-1, tensor.shape[-1])

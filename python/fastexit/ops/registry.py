@@ -18,7 +18,8 @@ from fastexit.ops.launch import has_kernels
 
 Implementation = Callable[..., Any]
 # (gradients of the outputs, which tensor inputs want one, *the op's arguments) -> gradients of the
-# tensor inputs. Lists of tensors are flattened, and trailing Nones may be left out.
+# tensor inputs. Lists of tensors are flattened, and trailing Nones may be left out. NotImplemented
+# hands the job to the reference.
 Backward = Callable[..., Sequence[Tensor | None]]
 
 _library = torch.library.Library("fastexit", "DEF")
@@ -66,13 +67,14 @@ class _Differentiable(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, *grads: Tensor | None) -> tuple[Tensor | None, ...]:
         call, tensors, wanted = ctx.call, ctx.saved_tensors, ctx.needs_input_grad[1:]
+                results: Sequence[Tensor | None] = NotImplemented
         if all(grad is None for grad in grads):
-            results: Sequence[Tensor | None] = ()
-        elif torch.is_grad_enabled() or _is_transformed():
-            results = _reference_gradients(call, tensors, wanted, grads)
-        else:
+            results = ()
+        elif not (torch.is_grad_enabled() or _is_transformed()):
             results = call.backward(grads, wanted, *call.arguments(tensors))
-        return None, *results, *[None] * (len(tensors) - len(results))
+        if results is NotImplemented:
+            results = _reference_gradients(call, tensors, wanted, grads)
+return None, *results, *[None] * (len(tensors) - len(results))
 
 
 def _reference_gradients(

@@ -1,0 +1,49 @@
+#include "math/loss_forward.h"
+
+#include "cuda/run_scan.cuh"
+
+namespace fastexit::cuda {
+namespace {
+
+static_assert(kRowsPerPartialSum <= kWarpSize, "choose_shape makes tiles of a warp's rows");
+constexpr int kMaxSumThreads = 1024;
+
+// A launch of its own, since atomic additions would round differently in each run.
+template <class Real>
+__global__ void __launch_bounds__(kMaxSumThreads)
+    add_partial_sums(const double* partial_sums, int64_t tiles, Real* total, int64_t* count) {
+  double loss = 0, rows = 0;
+#pragma unroll 8
+  for (int64_t tile = threadIdx.x; tile < tiles; tile += blockDim.x) {
+    const Pack<double> sums = load_pack(partial_sums + 2 * tile);
+    loss += sums.items[0];
+    rows += sums.items[1];
+  }
+  loss = block_sum(loss);
+  rows = block_sum(rows);
+  if (threadIdx.x == 0) {
+    *total = Real(loss);
+    *count = static_cast<int64_t>(rows);
+  }
+}
+
+template <class Scan>
+Error run_and_sum(const Scan& op, const LossForward& args, void* stream) {
+  using Real = typename Scan::Real;
+  const Error error = run_scan(op, stream);
+  if (error || !args.total) return error;
+  const int64_t tiles = ceil_div<int64_t>(op.gates.rows, choose_shape(op).rows);
+  const int threads = tiles > kMaxSumThreads ? kMaxSumThreads : kTileThreads;
+  return launch(add_partial_sums<Real>, 1, threads, sizeof(double) * threads / kWarpSize, stream,
+                args.partial_sums, tiles, static_cast<Real*>(args.total), args.count);
+}
+
+}  // namespace
+
+template <>
+Error run(const LossForward& args, void* stream) {
+  return with_loss_scan<LossForwardScan>(
+      args, [&](const auto& op) { return run_and_sum(op, args, stream); });
+}
+
+}  // namespace fastexit::cuda

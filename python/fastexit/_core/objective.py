@@ -1,0 +1,156 @@
+"""The arguments of the losses: how they are given, what makes them wrong, and their reduction."""
+
+from math import isfinite
+from typing import Literal, NamedTuple
+
+import torch
+from torch import Tensor
+
+from fastexit._core.checks import (
+    FLOAT_DTYPES,
+    INTEGER_DTYPES,
+    as_float,
+    as_tensor,
+    check_choice,
+    check_device,
+    check_dtype,
+    check_per_row,
+    check_values,
+)
+from fastexit._core.gates import Gates, check_gates
+
+LossTail = Literal["force", "renormalize"]
+Reduction = Literal["mean", "sum", "none"]
+REDUCTIONS = ("mean", "sum", "none")
+
+
+class Objective(NamedTuple):
+    """What the expected loss takes after its `Gates`. The rounds axis is last."""
+
+    losses: Tensor
+    tail: str
+    exit_entropy_weight: float
+    prior: Tensor | None
+    prior_weight: float
+    round_cost: float
+    mask: Tensor | None
+
+
+def check_losses(losses: Tensor, gates: Gates) -> None:
+    check_dtype("losses", losses)
+    check_device("losses", losses, gates.values.device)
+    if losses.shape != gates.values.shape:
+        raise ValueError(
+            f"losses must have one value a gate, shape {list(gates.values.shape)} with the rounds "
+            f"axis last, got {list(losses.shape)}"
+        )
+
+
+def parse_losses(losses: Tensor, gates: Gates, dim: int) -> Tensor:
+    if as_tensor("losses", losses).dim() == gates.values.dim() and dim != -1:
+        losses = losses.movedim(dim, -1)
+    check_losses(losses, gates)
+    return losses
+
+
+def parse_mask(mask: Tensor | None, gates: Gates) -> Tensor | None:
+    """A bool mask, from one of zeros and ones in any dtype."""
+    if mask is None:
+        return None
+    values = gates.values
+    dtypes = (torch.bool, *INTEGER_DTYPES, *FLOAT_DTYPES)
+    check_per_row("mask", as_tensor("mask", mask), values.shape[:-1], values.device, dtypes)
+    if mask.dtype is torch.bool:
+        return mask
+    if gates.validate or mask.is_cpu:
+        check_values("mask must hold only 0 and 1", mask, lambda x: (x != 0) & (x != 1))
+    return mask.bool()
+
+
+def parse_objective(
+    gates: Gates,
+    dim: int,
+    losses: Tensor,
+    tail: str,
+    exit_entropy_weight: float,
+    prior: Tensor | None,
+    prior_weight: float,
+    round_cost: float,
+    mask: Tensor | None,
+) -> tuple[Gates, Objective]:
+    check_loss_tail(tail)
+    losses, values = parse_losses(losses, gates, dim), gates.values
+    if (losses.dtype is torch.float64) != (values.dtype is torch.float64):
+        check_dtype(gates.name, values)
+        gates, losses = gates._replace(values=values.double()), losses.double()
+    if prior is not None and as_tensor("prior", prior).is_cpu:
+        prior = prior.to(values.device, non_blocking=True)
+    return gates, Objective(
+        losses,
+        tail,
+        as_float("exit_entropy_weight", exit_entropy_weight),
+        prior,
+        as_float("prior_weight", prior_weight),
+        as_float("round_cost", round_cost),
+        parse_mask(mask, gates),
+    )
+
+
+def check_loss_tail(tail: str) -> None:
+    if tail == "drop":
+        raise ValueError(
+            "a loss cannot take tail='drop', since it would fall as mass goes missing. "
+            "Use 'force' or 'renormalize'"
+        )
+    check_choice("tail", tail, ("force", "renormalize"))
+
+
+def check_finite(name: str, value: float) -> None:
+    if type(value) is float and not torch.compiler.is_compiling() and not isfinite(value):
+        raise ValueError(f"{name} must be finite, got {value}")
+
+
+def check_objective(gates: Gates, objective: Objective) -> None:
+    """Everything that can be checked without reading a tensor's values."""
+    losses, tail, exit_entropy_weight, prior, prior_weight, round_cost, mask = objective
+    values = gates.values
+    check_loss_tail(tail)
+    check_gates(gates)
+    check_losses(losses, gates)
+    if (losses.dtype is torch.float64) != (values.dtype is torch.float64):
+        raise TypeError(f"float64 cannot be mixed, got {values.dtype} and {losses.dtype} losses")
+    check_finite("exit_entropy_weight", exit_entropy_weight)
+    check_finite("prior_weight", prior_weight)
+    check_finite("round_cost", round_cost)
+    if prior is not None:
+        check_dtype("prior", prior)
+        check_device("prior", prior, values.device)
+        if prior.shape != values.shape[-1:]:
+            raise ValueError(
+                f"prior must have one probability a round, shape [{values.shape[-1]}], "
+                f"got {list(prior.shape)}"
+            )
+    elif prior_weight != 0:
+        raise ValueError(f"prior_weight={prior_weight} needs a prior=, such as a geometric_prior")
+    if mask is not None:
+        check_per_row("mask", mask, values.shape[:-1], values.device, (torch.bool,))
+
+
+def check_prior_values(prior: Tensor | None) -> None:
+    if prior is not None:
+        check_values("prior must be in [0, 1]", prior, lambda p: ~((p >= 0) & (p <= 1)))
+
+
+def reduce_rows(row_losses: Tensor, mask: Tensor | None, reduction: str) -> Tensor:
+    check_choice("reduction", reduction, REDUCTIONS)
+    if mask is not None:
+        row_losses = torch.where(mask, row_losses, 0)
+    if reduction == "none":
+        return row_losses
+    total = row_losses.sum()
+    return total if reduction == "sum" else total / count_rows(row_losses, mask).clamp(min=1)
+
+
+def count_rows(row_losses: Tensor, mask: Tensor | None) -> Tensor:
+    counted = torch.ones_like(row_losses, dtype=torch.bool)
+    return (counted if mask is None else counted & mask).sum()

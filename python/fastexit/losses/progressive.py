@@ -1,0 +1,87 @@
+"""The progressive loss, which teaches a loop to make progress from any state that it reaches."""
+
+from collections.abc import Callable
+from typing import TypeVar
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+from torch.utils._pytree import tree_leaves, tree_map_only
+
+from fastexit._core.checks import as_float, as_int
+
+State = TypeVar("State")
+
+
+@torch.compiler.disable
+def _draw_rounds(
+    max_rounds: int,
+    generator: torch.Generator | None,
+    group: "dist.ProcessGroup | None",
+    state: object,
+) -> range:
+    """The rounds that run with gradient after the restart."""
+    device = "cpu" if generator is None else generator.device
+    start = int(torch.randint(max_rounds, (), generator=generator, device=device))
+    end = int(torch.randint(start + 1, max_rounds + 1, (), generator=generator, device=device))
+    if dist.is_available() and dist.is_initialized():
+        # Sharded weights are gathered in every call of the step, so all ranks must make as many.
+        home = next((x.device for x in tree_leaves(state) if isinstance(x, Tensor)), None)
+        drawn = torch.tensor([start, end], device=home)
+        dist.broadcast(drawn, group=group, group_src=0)
+        start, end = drawn.tolist()
+    return range(start, end)
+
+
+def progressive_loss(
+    step: Callable[[State, int], State],
+    state: State,
+    loss: Callable[[State], Tensor],
+    *,
+    max_rounds: int,
+    alpha: float = 0.5,
+    generator: torch.Generator | None = None,
+    group: "dist.ProcessGroup | None" = None,
+) -> Tensor:
+    """(1 - alpha) * the loss after `max_rounds` rounds + alpha * the loss after a random restart.
+
+    The restart detaches the state after n rounds, for n uniform on 0..max_rounds - 1, and runs k
+    more, for k uniform on 1..max_rounds - n. It takes that state from the full unroll.
+
+    Args:
+        step: `step(state, round_index)` gives the next state, and must not change its argument.
+            The whole state is detached, so let `step` hold an input that every round reads again.
+        state: Any pytree, before the first round.
+        loss: `loss(state)` gives the task loss.
+        generator: The source of n and k.
+        group: Once torch.distributed is initialized, every rank of this group (by default, of the
+            world) must make the call, and all use the draw of the first.
+
+    >>> progressive_loss(lambda x, _: x / 2, torch.tensor(8.0), torch.abs, max_rounds=3, alpha=0)
+    tensor(1.)
+    """
+    max_rounds, alpha = as_int("max_rounds", max_rounds), as_float("alpha", alpha)
+    if max_rounds < 1:
+        raise ValueError(f"max_rounds must be at least 1, got {max_rounds}")
+    if not 0 <= alpha <= 1:
+        raise ValueError(f"alpha must be in [0, 1], got {alpha}")
+
+    def run(state: State, rounds: range) -> State:
+        for round_index in rounds:
+            state = step(state, round_index)
+        return state
+
+    if alpha == 0:
+        return loss(run(state, range(max_rounds)))
+    again = _draw_rounds(max_rounds, generator, group, state)
+    with torch.set_grad_enabled(torch.is_grad_enabled() and alpha < 1):
+        reached = run(state, range(again.start))
+    # Autocast would reuse the weights that it cast without gradient, and they would not train.
+    if alpha == 1:
+        torch.clear_autocast_cache()
+    # With no round before it the state keeps its graph, so that what made it trains as well.
+    restart = tree_map_only(Tensor, Tensor.detach, reached) if again.start else reached
+    progress = loss(run(restart, again))
+    if alpha == 1:
+        return progress
+    return (1 - alpha) * loss(run(reached, range(again.start, max_rounds))) + alpha * progress
