@@ -67,14 +67,14 @@ class _Differentiable(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, *grads: Tensor | None) -> tuple[Tensor | None, ...]:
         call, tensors, wanted = ctx.call, ctx.saved_tensors, ctx.needs_input_grad[1:]
-                results: Sequence[Tensor | None] = NotImplemented
+        results: Sequence[Tensor | None] = NotImplemented
         if all(grad is None for grad in grads):
             results = ()
         elif not (torch.is_grad_enabled() or _is_transformed()):
             results = call.backward(grads, wanted, *call.arguments(tensors))
         if results is NotImplemented:
             results = _reference_gradients(call, tensors, wanted, grads)
-return None, *results, *[None] * (len(tensors) - len(results))
+        return None, *results, *[None] * (len(tensors) - len(results))
 
 
 def _reference_gradients(
