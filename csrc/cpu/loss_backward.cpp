@@ -6,7 +6,8 @@ namespace fastexit::cpu {
 
 template <>
 Status run<kIsa>(const LossBackward& args, int threads) {
-  return with_loss_scan<LossBackwardScan>(args, [&](const auto& op) { return run_scan(op, threads); });
+  return with_loss_scan<LossBackwardScan>(args,
+                                          [&](const auto& op) { return run_scan(op, threads); });
 }
 
 }  // namespace fastexit::cpu

@@ -12,7 +12,8 @@ Status run_and_sum(Scan op, const LossForward& args, int threads) {
   for (int round = 0; op.log_prior && round < op.rounds(); ++round) {
     if (!(op.log_prior[round] <= 0)) return Status::kBadValue;
   }
-  const int64_t tiles = args.total ? ceil_div<int64_t>(op.gates.rows, choose_shape<Scan>(op.gates).rows) : 0;
+  const int64_t tiles =
+      args.total ? ceil_div<int64_t>(op.gates.rows, choose_shape<Scan>(op.gates).rows) : 0;
   const Scratch scratch(2 * sizeof(double) * (tiles + 1));
   if (!scratch.data) return Status::kOutOfMemory;
   op.partial_sums = args.total ? static_cast<double*>(scratch.data) : nullptr;

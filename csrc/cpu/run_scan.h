@@ -10,7 +10,8 @@ namespace {
 
 // As many vectors as the registers allow. float64 is for checking, and is kept quick to compile.
 template <class Scan, class Real = typename Scan::Real>
-using LaneFor = Lane<Bundle<Real, !kIsSingle<Real> ? 1 : (kIsa == Isa::kAvx512 ? 4 : 2) / (Scan::kSeldomUsed ? 2 : 1)>>;
+using LaneFor = Lane<Bundle<
+    Real, !kIsSingle<Real> ? 1 : (kIsa == Isa::kAvx512 ? 4 : 2) / (Scan::kSeldomUsed ? 2 : 1)>>;
 
 // Planes stay within the L1 cache where they can. Rounds-first gates get short chunks of many rows,
 // so that each round is a long run in memory; rounds-last gates get whole rows for the same reason,
@@ -43,7 +44,12 @@ Status scan_tiles(const Scan& shared, TileShape shape, int64_t begin, int64_t en
   ScanTile tile(shape, op.rounds(), op.planes, Scan::kReverse, scratch.data);
   for (int64_t k = begin; k < end; ++k) {
     tile.move_to(k * shape.rows, op.gates.rows);
-    chunks == 1 ? scan_whole_rows(op, tile) : scan_in_chunks(op, tile);
+    // A second copy of the scan is only worth its compile time for the common jobs.
+    if constexpr (kIsSingle<typename Scan::Real> && !Scan::kSeldomUsed) {
+      chunks == 1 ? scan_whole_rows(op, tile) : scan_in_chunks(op, tile);
+    } else {
+      scan_in_chunks(op, tile);
+    }
     if constexpr (Scan::kSums) {
       if (op.partial_sums) tile.store_sums(op.partial_sums + 2 * k);
     }

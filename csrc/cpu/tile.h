@@ -105,7 +105,7 @@ class Tile {
     });
   }
 
- // The sums over rows of the first round of planes 0 and 1.
+  // The sums over rows of the first round of planes 0 and 1.
   void store_sums(double* sums) const {
     for (int plane = 0; plane < 2; ++plane) {
       const Real* const values = cells_ + plane * plane_size_;

@@ -6,7 +6,8 @@ namespace fastexit::cuda {
 
 template <>
 Error run(const LossBackward& args, void* stream) {
-  return with_loss_scan<LossBackwardScan>(args, [&](const auto& op) { return run_scan(op, stream); });
+  return with_loss_scan<LossBackwardScan>(args,
+                                          [&](const auto& op) { return run_scan(op, stream); });
 }
 
 }  // namespace fastexit::cuda

@@ -30,7 +30,7 @@ struct Gate {
 
   static FASTEXIT_INLINE auto is_out_of_range(V gate) { return (gate < kNever) | (gate > kAlways); }
 
-    static FASTEXIT_INLINE Chances<V> chances(V gate) { return chances(gate, odds(gate)); }
+  static FASTEXIT_INLINE Chances<V> chances(V gate) { return chances(gate, odds(gate)); }
   static FASTEXIT_INLINE Chances<V> log_chances(V gate) { return log_chances(gate, odds(gate)); }
 
   static FASTEXIT_INLINE void chances_and_logs(V gate, Chances<V>& plain, Chances<V>& logs) {

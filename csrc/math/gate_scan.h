@@ -51,6 +51,12 @@ struct GateScan {
     return gates.tail == Tail::kForce && round >= gates.max_rounds - 1;
   }
 
+  template <class V>
+  FASTEXIT_INLINE Chances<V> chances_at(int round, V gate) const {
+    if (kLogits && ends_every_row(round)) return {V(1), V(0)};
+    return Gate<V, kLogits>::chances(gate);
+  }
+
   // `transform` sees a value at its own precision, before it is rounded to Real.
   template <class Lane, class Transform>
   static FASTEXIT_INLINE auto read(const Lane& lane, const Column& column, Transform transform) {

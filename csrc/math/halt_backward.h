@@ -119,7 +119,7 @@ struct HaltBackwardScan : GateScan<Real, kLogits> {
     V round = Real(chunk.first);
     for (int i = 0; i < chunk.count; ++i, round = round + 1) {
       const V gate = this->read_gate(lane, i, state.window, round);
-      const Chances<V> chances = Gate<V, kLogits>::chances(gate);
+      const Chances<V> chances = this->chances_at(chunk.first + i, gate);
       lane.set(reach_plane, i, state.prefix.reach);
       state.prefix.reach = state.prefix.reach * chances.stay;
       if (has_act) act.step(gate, chances.stop, V(act_eps), round);
@@ -133,7 +133,7 @@ struct HaltBackwardScan : GateScan<Real, kLogits> {
     V round = Real(chunk.first + chunk.count - 1);
     for (int i = chunk.count - 1; i >= 0; --i, round = round - 1) {
       const V gate = this->read_gate(lane, i, state.window, round);
-      const Chances<V> chances = Gate<V, kLogits>::chances(gate);
+      const Chances<V> chances = this->chances_at(chunk.first + i, gate);
       V grad = 0;
       if (has_distribution) grad = distribution_gradient(lane, i, state, gate, chances, round);
       if (has_act) grad = grad + act_gradient(lane, i, state, chances, round);

@@ -15,6 +15,7 @@ struct HaltForwardScan : GateScan<Real, kLogits> {
   using Base = GateScan<Real, kLogits>;
   static constexpr bool kMayEndEarly = kVariant == HaltVariant::kThresholdOnly;
   static constexpr bool kExtras = kVariant == HaltVariant::kLogOrRenormalized;
+  static constexpr bool kSeldomUsed = kExtras;
   // A round's gate is in a register by the time its mass is known, so the two share a plane.
   static constexpr int kMassPlane = Base::kGatePlane;
 
@@ -101,7 +102,7 @@ struct HaltForwardScan : GateScan<Real, kLogits> {
     V round = Real(chunk.first);
     for (int i = 0; i < chunk.count; ++i, round = round + 1) {
       const V gate = this->read_gate(lane, i, state.window, round);
-      const Chances<V> chances = Gate<V, kLogits>::chances(gate);
+      const Chances<V> chances = this->chances_at(chunk.first + i, gate);
       const V survival = state.reach * chances.stay;
       if (args.threshold_index) state.threshold.step(gate, survival, round);
       if constexpr (!kMayEndEarly) {

@@ -68,7 +68,8 @@ struct LossBackwardScan : LossScan<Real, kLogits, kRenormalizes> {
       }
       const auto open = state.window.contains(round) & (counts > 0);
       const V grad_gate = reverse_round<kLogits>(reach, chances, weight, cost, state.grad_reach);
-      lane.set(kStopPlane, i, select(open & (round != state.window.forced), grad * grad_gate, V(0)));
+      lane.set(kStopPlane, i,
+               select(open & (round != state.window.forced), grad * grad_gate, V(0)));
       lane.set(kCostPlane, i, select(open, grad * mass, V(0)));
     }
   }
