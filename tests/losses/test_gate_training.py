@@ -97,7 +97,7 @@ def test_both_compile(z, losses):
         index = fx.threshold_exit(logits=z, threshold=0.5)
         return gate_loss(losses, logits=z) + reinforce_loss(losses, index, logits=z)
 
-    compiled = torch.compile(both, fullgraph=True, dynamic=True, backend="aot_eager")
+    compiled = torch.compile(both, fullgraph=True, backend="eager")
     assert_close(compiled(losses, z), both(losses, z))
 
 

@@ -84,6 +84,7 @@ def check_values(
     # Outside vmap and its kin, where a check may depend on the data.
     with torch._C._DisableFuncTorch():
         values = torch.func.debug_unwrap(tensor).detach()
+        values = getattr(values, "_local_tensor", values)  # A DTensor's own rows.
         if type(values) is not Tensor or values.is_meta:
             return
         bad = is_bad(values)

@@ -21,7 +21,6 @@ from fastexit._core.gates import Gates, check_gates
 
 LossTail = Literal["force", "renormalize"]
 Reduction = Literal["mean", "sum", "none"]
-REDUCTIONS = ("mean", "sum", "none")
 
 
 class Objective(NamedTuple):
@@ -141,16 +140,19 @@ def check_prior_values(prior: Tensor | None) -> None:
         check_values("prior must be in [0, 1]", prior, lambda p: ~((p >= 0) & (p <= 1)))
 
 
-def reduce_rows(row_losses: Tensor, mask: Tensor | None, reduction: str) -> Tensor:
-    check_choice("reduction", reduction, REDUCTIONS)
-    if mask is not None:
-        row_losses = torch.where(mask, row_losses, 0)
-    if reduction == "none":
-        return row_losses
-    total = row_losses.sum()
-    return total if reduction == "sum" else total / count_rows(row_losses, mask).clamp(min=1)
-
-
-def count_rows(row_losses: Tensor, mask: Tensor | None) -> Tensor:
+def masked_rows(row_losses: Tensor, mask: Tensor | None, summed: bool) -> list[Tensor]:
+    """Each row's loss; or, when `summed`, their sum and the number of rows that count."""
     counted = torch.ones_like(row_losses, dtype=torch.bool)
-    return (counted if mask is None else counted & mask).sum()
+    if mask is not None:
+        row_losses, counted = torch.where(mask, row_losses, 0), counted & mask
+    return [row_losses.sum(), counted.sum()] if summed else [row_losses]
+
+
+def is_summed(reduction: str) -> bool:
+    check_choice("reduction", reduction, ("mean", "sum", "none"))
+    return reduction != "none"
+
+
+def reduced(outputs: list[Tensor], reduction: str) -> Tensor:
+    """From what `masked_rows` gives."""
+    return outputs[0] / outputs[1].clamp(min=1) if reduction == "mean" else outputs[0]

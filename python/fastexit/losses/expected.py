@@ -7,7 +7,7 @@ from torch import Tensor
 
 from fastexit._core.checks import as_float, as_int, check_choice
 from fastexit._core.gates import MAX_ROUNDS, TAILS, Tail, parse_gates
-from fastexit._core.objective import REDUCTIONS, LossTail, Reduction, parse_objective
+from fastexit._core.objective import LossTail, Reduction, is_summed, parse_objective, reduced
 from fastexit.ops import loss_ops
 
 
@@ -48,13 +48,11 @@ def expected_loss(
     >>> expected_loss(torch.zeros(4), probs=gates, prior=geometric_prior(0.2, 4), prior_weight=1)
     tensor(0.0927)
     """
-    check_choice("reduction", reduction, REDUCTIONS)
     gates = parse_gates(probs, logits, dim, min_rounds, max_rounds, validate)
     gates, objective = parse_objective(
         gates, dim, losses, tail, exit_entropy_weight, prior, prior_weight, round_cost, mask
     )
-    outputs: list[Tensor] = loss_ops.expected_loss(*gates, *objective, reduction != "none")
-    return outputs[0] / outputs[1].clamp(min=1) if reduction == "mean" else outputs[0]
+    return reduced(loss_ops.expected_loss(*gates, *objective, is_summed(reduction)), reduction)
 
 
 def geometric_prior(

@@ -1,7 +1,7 @@
 """Objectives that train the gate alone: no gradient reaches the task losses."""
 
 from math import inf
-from typing import Literal
+from typing import Any, Literal
 
 import torch
 from torch import Tensor
@@ -14,18 +14,21 @@ from fastexit._core.checks import (
     check_per_row,
     check_values,
 )
-from fastexit._core.gates import check_gates, parse_gates
+from fastexit._core.gates import Gates, check_gates, parse_gates
 from fastexit._core.objective import (
     LossTail,
     Objective,
     Reduction,
     check_finite,
     check_loss_tail,
+    is_summed,
+    masked_rows,
     parse_losses,
     parse_mask,
-    reduce_rows,
+    reduced,
 )
 from fastexit.ops import gate_ops, loss_ops
+from fastexit.ops.sharding import accepting_dtensors
 from fastexit.reference.halting import checked_distribution
 from fastexit.reference.objective import weighted, without_masked_rows
 
@@ -41,6 +44,22 @@ def _gains(losses: Tensor, label: str) -> Tensor:
     if label == "any_later_round":
         later = later.flip(-1).cummin(-1).values.flip(-1)
     return (losses - later).clamp(min=0)
+
+
+@accepting_dtensors
+def _cross_entropies(*args: Any) -> list[Tensor]:
+    *fields, losses, mask, label, sharpness, margin, summed = args
+    exits = checked_distribution(Gates(*fields))
+    labelled = exits.window & (exits.round > 0 if label == "ouro" else exits.round < exits.last)
+    if mask is not None:
+        labelled = labelled & mask[..., None]
+    losses = losses.detach().to(torch.promote_types(losses.dtype, exits.unforced.dtype))
+    gains = _gains(torch.where(exits.round <= exits.last, losses, inf), label)
+    target = sharpness * (torch.where(labelled, gains, 0) - margin)
+    log_stop, log_stay = exits.log_chances(torch.where(labelled, exits.unforced, 0.5))
+    terms = -weighted(target.sigmoid(), log_stay) - weighted((-target).sigmoid(), log_stop)
+    rows = torch.where(labelled, terms, 0).sum(-1) / (exits.last.squeeze(-1) + 1)
+    return masked_rows(rows, mask, summed)
 
 
 def gate_loss(
@@ -77,19 +96,33 @@ def gate_loss(
     check_finite("sharpness", as_float("sharpness", sharpness))
     check_finite("margin", as_float("margin", margin))
     gates = parse_gates(probs, logits, dim, min_rounds, max_rounds, validate)
-    exits = checked_distribution(gates)
-    losses, mask = parse_losses(losses, gates, dim), parse_mask(mask, gates)
+    check_gates(gates)
+    inputs = parse_losses(losses, gates, dim), parse_mask(mask, gates)
+    options = label, sharpness, margin, is_summed(reduction)
+    return reduced(_cross_entropies(*gates, *inputs, *options), reduction)
 
-    labelled = exits.window & (exits.round > 0 if label == "ouro" else exits.round < exits.last)
-    if mask is not None:
-        labelled = labelled & mask[..., None]
-    losses = losses.detach().to(torch.promote_types(losses.dtype, exits.unforced.dtype))
-    gains = _gains(torch.where(exits.round <= exits.last, losses, inf), label)
-    target = sharpness * (torch.where(labelled, gains, 0) - margin)
-    log_stop, log_stay = exits.log_chances(torch.where(labelled, exits.unforced, 0.5))
-    terms = -weighted(target.sigmoid(), log_stay) - weighted((-target).sigmoid(), log_stop)
-    rows = torch.where(labelled, terms, 0).sum(-1) / (exits.last.squeeze(-1) + 1)
-    return reduce_rows(rows, mask, reduction)
+
+@accepting_dtensors
+def _surrogates(*args: Any) -> list[Tensor]:
+    *fields, losses, index, baseline, mask, tail, entropy_weight, summed = args
+    gates = Gates(*fields)
+    values, rounds = gates.values, gates.values.shape[-1]
+    index = without_masked_rows(index.long().expand(values.shape[:-1])[..., None], mask)
+    if gates.validate or values.is_cpu:
+        requirement = f"index must be from 0 to {rounds - 1}"
+        check_values(requirement, index[..., 0], lambda k: (k < 0) | (k >= rounds))
+    index = index.clamp(0, rounds - 1)
+    if losses.dim() == values.dim():
+        losses = losses.gather(-1, index).squeeze(-1)
+
+    gates = gates._replace(values=without_masked_rows(values, mask))
+    log_chance = gate_ops.exit_mass(*gates, tail, True).gather(-1, index).squeeze(-1)
+    regret = losses.to(torch.promote_types(losses.dtype, log_chance.dtype)) + baseline
+    rows = weighted((regret if mask is None else regret.where(mask, 0)).detach(), log_chance)
+    if entropy_weight != 0:
+        entropy = Objective(torch.zeros_like(values), tail, entropy_weight, None, 0.0, 0.0, None)
+        rows = rows + loss_ops.expected_loss(*gates, *entropy, False)[0]
+    return masked_rows(rows, mask, summed)
 
 
 def reinforce_loss(
@@ -124,28 +157,16 @@ def reinforce_loss(
     check_loss_tail(tail)
     gates = parse_gates(probs, logits, dim, min_rounds, max_rounds, validate)
     check_gates(gates)
-    values, mask = gates.values, parse_mask(mask, gates)
-    rows, rounds = values.shape[:-1], values.shape[-1]
-    check_per_row("index", as_tensor("index", index), rows, values.device, INTEGER_DTYPES)
-    index = without_masked_rows(index.long().expand(rows)[..., None], mask)
-    if validate or values.is_cpu:
-        requirement = f"index must be from 0 to {rounds - 1}"
-        check_values(requirement, index[..., 0], lambda k: (k < 0) | (k >= rounds))
-    index = index.clamp(0, rounds - 1)
-
-    if as_tensor("losses", losses).dim() == values.dim():
-        losses = parse_losses(losses, gates, dim).gather(-1, index).squeeze(-1)
-    check_per_row("losses", losses, rows, values.device)
+    rows, device = gates.values.shape[:-1], gates.values.device
+    check_per_row("index", as_tensor("index", index), rows, device, INTEGER_DTYPES)
+    if as_tensor("losses", losses).dim() > len(rows):
+        losses = parse_losses(losses, gates, dim)
+    else:
+        check_per_row("losses", losses, rows, device)
     if isinstance(baseline, Tensor):
-        check_per_row("baseline", baseline, rows, values.device)
+        check_per_row("baseline", baseline, rows, device)
     else:
         check_finite("baseline", as_float("baseline", baseline))
-
-    gates = gates._replace(values=without_masked_rows(values, mask))
-    log_chance = gate_ops.exit_mass(*gates, tail, True).gather(-1, index).squeeze(-1)
-    regret = losses.to(torch.promote_types(losses.dtype, log_chance.dtype)) + baseline
-    result = weighted((regret if mask is None else regret.where(mask, 0)).detach(), log_chance)
-    if (weight := as_float("exit_entropy_weight", exit_entropy_weight)) != 0:
-        entropy_alone = Objective(torch.zeros_like(values), tail, weight, None, 0.0, 0.0, None)
-        result = result + loss_ops.expected_loss(*gates, *entropy_alone, False)[0]
-    return reduce_rows(result, mask, reduction)
+    inputs = losses, index, baseline, parse_mask(mask, gates)
+    options = tail, as_float("exit_entropy_weight", exit_entropy_weight), is_summed(reduction)
+    return reduced(_surrogates(*gates, *inputs, *options), reduction)

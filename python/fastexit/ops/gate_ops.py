@@ -87,6 +87,7 @@ def _define(
         fake=serve(kernels.allocate),
         reference=serve(_run_reference),
         backward=backward if has_gradient else None,
+        inner_axes=lambda *_: 1,
     )
 
 

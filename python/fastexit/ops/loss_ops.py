@@ -9,7 +9,7 @@ from torch import Tensor
 from fastexit import _native
 from fastexit._core.checks import check_per_row, result_dtype
 from fastexit._core.gates import Gates, check_gate_values
-from fastexit._core.objective import Objective, check_objective, check_prior_values, count_rows
+from fastexit._core.objective import Objective, check_objective, check_prior_values
 from fastexit.ops.gate_kernels import empty_per_round, gate_args
 from fastexit.ops.gate_ops import GATE_FIELDS, GATES_SCHEMA
 from fastexit.ops.launch import (
@@ -106,11 +106,6 @@ def _run(gates: Gates, objective: Objective, summed: bool) -> list[Tensor]:
     return outputs
 
 
-def _run_reference(gates: Gates, objective: Objective, summed: bool) -> list[Tensor]:
-    rows = row_losses(gates, objective)
-    return [rows.sum(), count_rows(rows, objective.mask)] if summed else [rows]
-
-
 def _allocate_gradients(
     gates: Gates, objective: Objective, grad: Tensor, of_gates: bool, of_losses: bool
 ) -> list[Tensor]:
@@ -163,6 +158,7 @@ expected_loss = define_op(
     f"expected_loss({INPUTS_SCHEMA}, bool summed) -> Tensor[]",
     native=_flat(_run),
     fake=_flat(_allocate),
-    reference=_flat(_run_reference),
+    reference=_flat(row_losses),
     backward=_backward,
+    inner_axes=lambda *_: 1,
 )

@@ -15,6 +15,7 @@ from torch.autograd import forward_ad
 from torch.utils._pytree import tree_flatten, tree_leaves, tree_unflatten
 
 from fastexit.ops.launch import has_kernels
+from fastexit.ops.sharding import accepting_dtensors
 
 Implementation = Callable[..., Any]
 # (gradients of the outputs, which tensor inputs want one, *the op's arguments) -> gradients of the
@@ -129,12 +130,14 @@ def define_op(
     fake: Implementation,
     reference: Implementation | None = None,
     backward: Backward | None = None,
+    inner_axes: Callable[..., int] | None = None,
 ) -> Implementation:
     """Defines `torch.ops.fastexit.<name>`. Its first argument, or that list's first item, decides
     the device, and its only lists are lists of tensors.
 
     `reference` serves other devices, function transforms and higher derivatives; only backward ops
-    go without one. Without `backward`, the outputs carry no gradient.
+    go without one. Without `backward`, the outputs carry no gradient. With `inner_axes`, the
+    function that is returned takes DTensors, as `accepting_dtensors` describes.
     """
     name = schema.partition("(")[0]
     _library.define(schema, tags=(torch.Tag.pt2_compliant_tag,))
@@ -180,4 +183,8 @@ def define_op(
     if reference is not None:
         _library.impl(name, reference, "FuncTorchBatchedDecomposition")
     torch.library.register_fake(op, fake, lib=_library)
-    return op  # type: ignore[no-any-return]
+    if inner_axes is None:
+        return op  # type: ignore[no-any-return]
+    names = [argument.name for argument in op._schema.arguments]
+    shared, draws = ([k for k, x in enumerate(names) if x == kind] for kind in ("prior", "uniform"))
+    return accepting_dtensors(op, inner_axes, shared, draws)

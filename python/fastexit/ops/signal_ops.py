@@ -77,10 +77,12 @@ readout_signals = define_op(
     native=_run_readout,
     fake=_allocate_readout,
     reference=lambda *args: _as_list(reference.readout_signals(*args)),
+    inner_axes=lambda *_: 1,
 )
 state_change = define_op(
     "state_change(Tensor state, Tensor previous) -> Tensor[]",
     native=_run_change,
     fake=_allocate_change,
     reference=lambda *args: _as_list(reference.state_change(*args)),
+    inner_axes=lambda *_: 1,
 )

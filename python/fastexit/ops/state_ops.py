@@ -30,6 +30,10 @@ select_states_backward = define_op(
 )
 
 
+def _inner_axes(states: list[Tensor], stacked: bool, *_: object) -> int:
+    return 2 if stacked else 1
+
+
 def _define_mix(name: str, interpolate: bool) -> Implementation:
     def run_reference(states: list[Tensor], stacked: bool, weights: Tensor) -> Tensor:
         return reference.mix(States(states, stacked), weights, interpolate)
@@ -53,6 +57,7 @@ def _define_mix(name: str, interpolate: bool) -> Implementation:
         fake=kernels.allocate_mix,
         reference=run_reference,
         backward=backward,
+        inner_axes=_inner_axes,
     )
 
 
@@ -84,4 +89,5 @@ select_states = define_op(
     fake=kernels.allocate_selected,
     reference=_select_reference,
     backward=_select_backward,
+    inner_axes=_inner_axes,
 )

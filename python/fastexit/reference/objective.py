@@ -11,8 +11,10 @@ from fastexit._core.objective import (
     Reduction,
     check_objective,
     check_prior_values,
+    is_summed,
+    masked_rows,
     parse_objective,
-    reduce_rows,
+    reduced,
 )
 from fastexit.reference.distribution import Distribution, log_or_minus_infinity
 
@@ -34,7 +36,7 @@ def log_of_cut_prior(prior: Tensor, exits: Distribution) -> Tensor:
     return (log_or_minus_infinity(prior) - total.log()).to(exits.forced.dtype)
 
 
-def row_losses(gates: Gates, objective: Objective) -> Tensor:
+def row_losses(gates: Gates, objective: Objective, summed: bool) -> list[Tensor]:
     check_objective(gates, objective)
     losses, tail, exit_entropy_weight, prior, prior_weight, round_cost, mask = objective
     if gates.validate or gates.values.is_cpu:
@@ -48,7 +50,7 @@ def row_losses(gates: Gates, objective: Objective) -> Tensor:
         terms = terms + (exit_entropy_weight + prior_weight) * weighted(mass, exits.log_mass(tail))
     if prior is not None and prior_weight != 0:
         terms = terms - prior_weight * weighted(mass, log_of_cut_prior(prior, exits))
-    return reduce_rows(terms.sum(-1), mask, "none")
+    return masked_rows(terms.sum(-1), mask, summed)
 
 
 def expected_loss(
@@ -72,4 +74,4 @@ def expected_loss(
     gates, objective = parse_objective(
         gates, dim, losses, tail, exit_entropy_weight, prior, prior_weight, round_cost, mask
     )
-    return reduce_rows(row_losses(gates, objective), objective.mask, reduction)
+    return reduced(row_losses(gates, objective, is_summed(reduction)), reduction)
