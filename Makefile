@@ -9,7 +9,7 @@ NATIVE_SOURCES = $(shell find csrc tests -name '*.h' -o -name '*.cpp' -o -name '
 # One architecture keeps a development build short.
 export CUDAARCHS ?= $(if $(shell nvidia-smi -L 2>/dev/null | grep '^GPU'),native,90)
 
-.PHONY: demo test bench lint format build gpu-check
+.PHONY: demo test test-install bench lint format build gpu-check
 
 demo: build
 	$(PYTHON) examples/halting.py
@@ -17,6 +17,9 @@ demo: build
 test: build
 	$(PYTHON) -m pytest -q
 	$(PYTHON) -m tests.emulation.run
+
+test-install: $(TOOLS)
+	TORCH='$(TORCH)' $(PYTHON) -m pytest -q -m install tests/test_install.py
 
 bench: build
 	$(PYTHON) -m benchmarks $(BENCH)

@@ -1,4 +1,4 @@
-"""Rewrites the docs' tables from the stored results.
+"""Rewrites the docs' tables and their plot from the stored results.
 
 A table stands between `<!-- table: [SETUP /] SUITE / TABLE -->` and `<!-- end -->`. The default
 setup is "cpu".
@@ -7,7 +7,7 @@ setup is "cpu".
 import re
 from pathlib import Path
 
-from benchmarks import results, tables
+from benchmarks import plot, results, tables
 
 DOCS = Path(__file__).parents[1] / "docs"
 BLOCK = re.compile(r"(<!-- table: (.+?) -->\n).*?(<!-- end -->)", re.DOTALL)
@@ -28,3 +28,4 @@ def with_current_tables(page: Path) -> str:
 if __name__ == "__main__":
     for page in DOCS.glob("*.md"):
         page.write_text(with_current_tables(page), encoding="utf-8")
+    plot.draw_speed_ups(results.load("cpu", "halting"), DOCS / "images" / "halting-speed.png")
