@@ -1,11 +1,14 @@
 """The fixtures that every benchmark uses. `python -m benchmarks` runs them and makes the tables."""
 
 from functools import partial
+from time import perf_counter
 
 import pytest
 import torch
 
 from benchmarks.memory import peak_bytes
+
+SLOW_SECONDS = 0.1
 
 
 def pytest_addoption(parser):
@@ -41,10 +44,16 @@ def measure(benchmark, device):
 
         benchmark.group = job
         benchmark.extra_info["contender"] = contender
-        call()
+        start = perf_counter()
+        timed = call if device == "cpu" else finished_call
+        timed()
+        slow = perf_counter() - start > SLOW_SECONDS
         if memory and benchmark.enabled:
             benchmark.extra_info["peak_bytes"] = peak_bytes(call, device)
-        benchmark(call if device == "cpu" else finished_call)
+        if slow:  # It needs no calibration, and has been warmed up.
+            benchmark.pedantic(timed, rounds=3)
+        else:
+            benchmark(timed)
 
     return run
 
