@@ -31,8 +31,9 @@ def test_each_rule(device, rule, prefill):
 
 
 @pytest.mark.parametrize("rule", RULES[1:])
-def test_long_sequences_are_read_in_place(monkeypatch, rule):
-    monkeypatch.setattr(cache, "_GATHER_LIMIT", 0)
+@pytest.mark.parametrize("limit", ["_GATHER_LIMIT", "_FEW"])
+def test_the_paths_of_long_sequences_and_of_large_batches(monkeypatch, limit, rule):
+    monkeypatch.setattr(cache, limit, 0)
     assert_equals_by_hand("cpu", rule, GATE, "policy")
 
 

@@ -7,13 +7,15 @@ from torch import Tensor
 
 from fastexit._core.checks import INTEGER_DTYPES, as_int, as_tensor, check_choice, check_dtype
 from fastexit.runtime.arguments import as_count
-from fastexit.runtime.token_grid import TokenGrid, attend_to_nothing, attention
+from fastexit.runtime.token_grid import DenseGrid, TokenGrid, attend_to_nothing, attention
 
 CacheRule = Literal["full", "copy_exit", "skip", "share_first"]
 CACHE_RULES: tuple[str, ...] = get_args(CacheRule)
 
 # From this many bytes of keys a sequence, one attention call each costs a CPU less than gathering.
-_GATHER_LIMIT = 32 * 1024
+_GATHER_LIMIT = 192 * 1024
+# Up to this many values, Python's lists are quicker than tensor ops.
+_FEW = 128
 
 
 class KVCache:
@@ -70,7 +72,13 @@ class KVCache:
             for _ in range(as_count("layers", layers))
         ]
         # On the host, so that planning a round never waits for the device.
-        self._filled = torch.zeros(batch, slots, max_tokens, dtype=torch.bool, device="cpu")
+        self._filled_shape = batch, slots, max_tokens
+        self._filled_bytes = bytearray(batch * slots * max_tokens + 1)  # torch views no empty one.
+        self._head_offsets = torch.arange(heads, device="cpu") * max_tokens
+
+    @property
+    def _filled(self) -> Tensor:
+        return torch.frombuffer(self._filled_bytes, dtype=torch.bool)[:-1].view(self._filled_shape)
 
     @property
     def nbytes(self) -> int:
@@ -103,11 +111,6 @@ class KVCache:
             is_later_round = as_int("round_index", round_index) > 0
             round_index = torch.full_like(rows, round_index)
         rounds = _on_host("round_index", round_index, len(rows), self.rounds, "rounds")
-        if len(rows) > 1:
-            if ((rows * self.max_tokens + positions).diff() <= 0).any():
-                raise ValueError("tokens must be sorted by row and then by position, each once")
-            if ((rows.diff() == 0) & (rounds.diff() != 0)).any():
-                raise ValueError("round_index must be the same for the tokens of one sequence")
         plan = CachedAttention(self, rounds, rows, positions)
         # A rank with no token left must use the same sharded weights as the others.
         plan.needs_entries &= not (is_later_round and self.rule == "share_first")
@@ -116,15 +119,15 @@ class KVCache:
 
 def _on_host(name: str, values: Tensor, count: int | None, limit: int, limit_name: str) -> Tensor:
     check_dtype(name, as_tensor(name, values), INTEGER_DTYPES)
-    if values.dim() != 1 or count not in (None, len(values)):
+    if values.dim() != 1 or count not in (None, values.shape[0]):
         expected = "tokens" if count is None else count
         raise ValueError(f"{name} must have shape [{expected}], got {list(values.shape)}")
     values = values.to("cpu", torch.int64)
-    for extreme in map(int, values.aminmax() if len(values) else ()):
-        if not 0 <= extreme < limit:
+    for value in values.tolist() if values.shape[0] <= _FEW else map(int, values.aminmax()):
+        if not 0 <= value < limit:
             raise ValueError(
                 f"{name} must be in [0, {limit}), as the cache has {limit_name}={limit}, "
-                f"got {extreme}"
+                f"got {value}"
             )
     return values
 
@@ -136,73 +139,100 @@ class CachedAttention:
     """False after the first round under "share_first", where key and value may be None."""
 
     def __init__(self, cache: KVCache, rounds: Tensor, rows: Tensor, positions: Tensor) -> None:
-        self._cache, self._tokens = cache, len(rows)
-        self._device = cache._layers[0][0].device
-        self._grid = TokenGrid(rows, self._device)
-        self.needs_entries = True
-        if self._tokens:
-            self._plan_writes(rounds, rows, positions)
-            slots = torch.zeros_like(rounds) if cache.rule == "share_first" else rounds
-            self._plan_reads(slots[self._grid.starts], positions)
-
-    def _plan_writes(self, rounds: Tensor, rows: Tensor, positions: Tensor) -> None:
-        cache = self._cache
-        _, slot_count, heads, max_tokens, _ = cache._layers[0][0].shape
-        # Under copy_exit an entry goes to every later slot too, until a later round replaces it.
-        writes = torch.ge if cache.rule == "copy_exit" else torch.eq
-        tokens, slots = (
-            writes(torch.arange(slot_count, device="cpu"), rounds[:, None]).nonzero().unbind(1)
-        )
-        self.needs_entries = len(tokens) > 0
-        self._writes_all = cache.rule != "share_first" or len(tokens) == self._tokens
-        self._writers = None
-        if len(tokens) != self._tokens:
-            self._writers, rows, positions = (
-                tokens.to(self._device),
-                rows[tokens],
-                positions[tokens],
-            )
-        cache._filled[rows, slots, positions] = True
-        planes = ((rows * slot_count + slots) * heads)[:, None] + torch.arange(heads, device="cpu")
-        self._targets = (planes * max_tokens + positions[:, None]).to(self._device)
-
-    def _plan_reads(self, slots: Tensor, positions: Tensor) -> None:
-        cache, grid = self._cache, self._grid
-        self._is_prompt = self._writes_all and torch.equal(positions, grid.ranks)
-        if self._is_prompt:
+        self._cache, self._tokens = cache, rows.shape[0]
+        self._keys = cache._layers[0][0]
+        self._device = self._keys.device
+        self.needs_entries, self._is_prompt = True, False
+        self._grid: TokenGrid
+        if not self._tokens:
             return
-        ends = positions[grid.starts + grid.counts - 1] + 1
-        lengths = ends.tolist()
-        length = max(lengths)
-        filled = cache._filled[grid.rows, slots, :length]
-        has_gaps = bool(((torch.arange(length, device="cpu") < ends[:, None]) & ~filled).any())
+        sequences = rows.tolist() if self._tokens <= min(cache.batch, _FEW) else None
+        if sequences and sequences == sorted(set(sequences)):
+            self._plan_decoding(rounds.tolist(), sequences, positions)
+        else:
+            self._plan_tokens(rounds, rows, positions)
+
+    def _plan_decoding(self, rounds: list[int], rows: list[int], positions: Tensor) -> None:
+        """One token each of a few sequences, where tensor ops would cost as much as a layer."""
+        cache, places = self._cache, positions.tolist()
+        _, slot_count, heads, max_tokens, _ = self._keys.shape
+        writers, targets = [], []
+        for token, (now, row, position) in enumerate(zip(rounds, rows, places, strict=True)):
+            end = slot_count if cache.rule == "copy_exit" else min(now + 1, slot_count)
+            for plane in range(row * slot_count + now, row * slot_count + end):
+                cache._filled_bytes[plane * max_tokens + position] = True
+                writers.append(token)
+                targets.append(plane * heads * max_tokens + position)
+        self._grid = DenseGrid(self._tokens, 1)
+        self._plan_writes(writers, torch.tensor(targets, dtype=torch.int64, device="cpu"))
+        slots = [0] * len(rows) if cache.rule == "share_first" else rounds
+        self._plan_reads(rows, slots, [position + 1 for position in places], positions)
+
+    def _plan_tokens(self, rounds: Tensor, rows: Tensor, positions: Tensor) -> None:
+        cache = self._cache
+        _, slot_count, heads, max_tokens, _ = self._keys.shape
+        if ((rows * max_tokens + positions).diff() <= 0).any():
+            raise ValueError("tokens must be sorted by row and then by position, each once")
+        if ((rows.diff() == 0) & (rounds.diff() != 0)).any():
+            raise ValueError("round_index must be the same for the tokens of one sequence")
+        writes = torch.ge if cache.rule == "copy_exit" else torch.eq
+        every_slot = torch.arange(slot_count, device="cpu")
+        writers, slots = writes(every_slot, rounds[:, None]).nonzero().unbind(1)
+        cache._filled[rows[writers], slots, positions[writers]] = True
+        planes = rows[writers] * slot_count + slots
+        self._plan_writes(writers, planes * heads * max_tokens + positions[writers])
+
+        self._grid = grid = TokenGrid(rows, self._device)
+        writes_all = cache.rule != "share_first" or len(writers) == self._tokens
+        self._is_prompt = writes_all and torch.equal(positions, grid.ranks)
+        if not self._is_prompt:
+            read = rounds[grid.starts] * (cache.rule != "share_first")
+            lengths = positions[grid.starts + grid.counts - 1] + 1
+            self._plan_reads(grid.rows.tolist(), read.tolist(), lengths.tolist(), positions)
+
+    def _plan_writes(self, writers: list[int] | Tensor, targets: Tensor) -> None:
+        """Under copy_exit an entry goes to the later slots too, until their rounds replace it."""
+        self.needs_entries, self._writers = len(writers) > 0, None
+        if self.needs_entries:
+            self._targets = (targets[:, None] + self._cache._head_offsets).view(-1).to(self._device)
+            if len(writers) != self._tokens:
+                self._writers = torch.as_tensor(writers, device=self._device)
+
+    def _plan_reads(
+        self, rows: list[int], slots: list[int], lengths: list[int], positions: Tensor
+    ) -> None:
+        """The lists have an item for each sequence."""
+        cache, keys = self._cache, self._keys
+        _, slot_count, heads, max_tokens, head_dim = keys.shape
+        sequences = list(zip(rows, slots, lengths, strict=True))
+        planes = [row * slot_count + slot for row, slot, _ in sequences]
+        has_gaps = any(
+            cache._filled_bytes.find(False, plane * max_tokens, plane * max_tokens + length) >= 0
+            for plane, length in zip(planes, lengths, strict=True)
+        )
         if has_gaps and cache.rule in ("full", "share_first"):
             ran = "every round" if cache.rule == "full" else "the first round"
             raise ValueError(
                 f"under {cache.rule!r} every earlier position must have run {ran}, and one has "
                 "not. Leave padding out of the positions, or use 'copy_exit' or 'skip'"
             )
-        self._mask = None
-        needs_mask = has_gaps or grid.longest > 1
-        if needs_mask or min(lengths) < length:
-            own = grid.spread(positions.to(self._device)[:, None, None])
-            seen = torch.arange(length, device=self._device) <= own
-            seen &= filled.to(self._device)[:, None, None]
-            # Attention would otherwise make this from a boolean mask in every layer.
-            self._mask = cache._layers[0][0].new_zeros(seen.shape).masked_fill_(~seen, -torch.inf)
 
-        rows, slot_list = grid.rows.tolist(), slots.tolist()
-        keys = cache._layers[0][0]
-        self._length = length
-        self._each = None
-        self._where: tuple[slice | Tensor, int | Tensor]
-        if rows[-1] - rows[0] + 1 == len(rows) and min(slot_list) == max(slot_list):
-            self._where = slice(rows[0], rows[-1] + 1), slot_list[0]  # A view.
-        elif keys.is_cpu and keys[0, 0, :, :length].nbytes >= _GATHER_LIMIT:
-            self._each = list(zip(rows, slot_list, lengths, strict=True))
-            self._mask = self._mask if needs_mask else None
+        self._length = length = max(lengths)
+        self._each = self._mask = None
+        self._planes: slice | Tensor
+        if rows[-1] - rows[0] + 1 == len(rows) and min(slots) == max(slots):
+            self._planes = slice(planes[0], planes[-1] + 1, slot_count)  # A view.
+        elif keys.is_cpu and heads * length * head_dim * keys.itemsize >= _GATHER_LIMIT:
+            self._each = sequences
         else:
-            self._where = grid.rows.to(self._device), slots.to(self._device)
+            self._planes = torch.tensor(planes, device=self._device)
+        if has_gaps or self._grid.longest > 1 or (not self._each and min(lengths) < length):
+            own = self._grid.spread(positions.to(self._device)[:, None, None])
+            unseen = torch.arange(length, device=self._device) > own
+            if has_gaps:
+                unseen |= ~cache._filled[rows, slots, :length].to(self._device)[:, None, None]
+            # Attention would otherwise make this from a boolean mask in every layer.
+            self._mask = keys.new_zeros(unseen.shape).masked_fill_(unseen, -torch.inf)
 
     def __call__(
         self, layer: int, query: Tensor, key: Tensor | None, value: Tensor | None
@@ -226,8 +256,7 @@ class CachedAttention:
                 return self._grid.attend_causally(query, key, value)
         query = self._grid.spread(query)
         if self._each is None:
-            where = (*self._where, slice(None), slice(self._length))
-            return self._grid.pack(_read(query, keys[where], values[where], self._mask))
+            return self._grid.pack(_read(query, self._take(keys), self._take(values), self._mask))
         parts = []
         for k, (row, slot, length) in enumerate(self._each):
             own = slice(row, row + 1), slot, slice(None), slice(length)
@@ -247,10 +276,17 @@ class CachedAttention:
                 if (shape := as_tensor(name, entry).shape) != expected:
                     raise ValueError(f"{name} must have shape {list(expected)}, got {list(shape)}")
 
+    def _take(self, stored: Tensor) -> Tensor:
+        planes = stored.flatten(0, 1)[:, :, : self._length]
+        if isinstance(self._planes, slice):
+            return planes[self._planes]
+        return planes.index_select(0, self._planes)
+
     def _write(self, stored: Tensor, entries: Tensor) -> None:
         if self._writers is not None:
             entries = entries.index_select(0, self._writers)
-        stored.view(-1, stored.shape[-1]).index_put_((self._targets,), entries.to(stored.dtype))
+        entries = entries.flatten(0, 1).to(stored.dtype)
+        stored.view(-1, stored.shape[-1]).index_copy_(0, self._targets, entries)
 
 
 def _read(query: Tensor, keys: Tensor, values: Tensor, mask: Tensor | None) -> Tensor:

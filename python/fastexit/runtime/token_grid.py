@@ -17,6 +17,7 @@ class TokenGrid:
             return_inverse=True, return_counts=True
         )
         self.longest = int(self.counts.max()) if len(rows) else 0
+        self._sequences = len(self.rows)
         self.starts = self.counts.cumsum(0) - self.counts
         self.ranks = torch.arange(len(rows), device="cpu") - self.starts[sequence]
         """Each token's place among those of its sequence."""
@@ -29,7 +30,7 @@ class TokenGrid:
     def spread(self, packed: Tensor) -> Tensor:
         if self._cells is not None:
             packed = packed.index_select(0, self._cells)
-        return packed.reshape(len(self.rows), self.longest, *packed.shape[1:]).transpose(1, 2)
+        return packed.reshape(self._sequences, self.longest, *packed.shape[1:]).transpose(1, 2)
 
     def pack(self, padded: Tensor) -> Tensor:
         packed = padded.transpose(1, 2).flatten(0, 1)
@@ -47,7 +48,7 @@ class DenseGrid(TokenGrid):
     """Sequences of one length. It reads no values, so it can be compiled."""
 
     def __init__(self, batch: int, tokens: int) -> None:
-        self.rows, self.longest = torch.arange(batch, device="cpu"), tokens if batch else 0
+        self._sequences, self.longest = batch, tokens if batch else 0
         self._cells = self._places = None
 
 
