@@ -7,6 +7,7 @@ import pytest
 import torch
 from fastexit import policies
 from torch.testing import assert_close
+from torch.utils._python_dispatch import TorchDispatchMode
 
 from tests.runtime.toy import POLICIES, ROUNDS, Toy, countdown, make_state, select, unroll
 
@@ -21,7 +22,8 @@ def sizes_seen(exits, max_rounds=4, **options):
         sizes.append(len(state))
         return countdown(state, round_index)
 
-    run = fx.run_adaptive(step, torch.tensor(exits), BELOW_ONE, max_rounds, **options)
+    with torch.no_grad():
+        run = fx.run_adaptive(step, torch.tensor(exits), BELOW_ONE, max_rounds, **options)
     assert run.state.tolist() == exits
     assert run.index.tolist() == [min(index, max_rounds - 1) for index in exits]
     return sizes
@@ -165,7 +167,10 @@ def test_the_masked_form_replays_as_a_cuda_graph():
 
 @torch.no_grad()
 def test_at_most_one_host_read_a_round():
-    model, state = Toy(), make_state(37)
+    model, state = (
+        Toy(),
+        make_state(3000),
+    )  # A few rows are read with tolist, which leaves no event.
     with torch.profiler.profile() as profile:
         fx.run_adaptive(model, state, policies.CdfThreshold(0.8), ROUNDS)
     names = [event.name for event in profile.events()]
@@ -196,7 +201,7 @@ def changing(change):
 )
 def test_a_state_that_changes_is_refused(change, message, shapes, grad):
     state = (torch.tensor([0.0, 2, 2], requires_grad=grad),)
-    with pytest.raises(ValueError, match=message):
+    with pytest.raises(ValueError, match=message), torch.set_grad_enabled(grad):
         fx.run_adaptive(changing(change), state, BELOW_ONE, 3, shapes=shapes)
 
 
@@ -228,3 +233,67 @@ def test_bad_arguments(change, error, message):
     args = {"step": countdown, "state": torch.ones(3), "policy": BELOW_ONE, "max_rounds": 4}
     with pytest.raises(error, match=message):
         fx.run_adaptive(**args | change)
+
+
+class Marked(torch.Tensor):
+    pass
+
+
+class Watch(TorchDispatchMode):
+    def __torch_dispatch__(self, op, types, args=(), kwargs=None):
+        self.seen = getattr(self, "seen", set()) | {str(op)}
+        return op(*args, **kwargs or {})
+
+
+@pytest.mark.parametrize(
+    "policy",
+    [policies.CdfThreshold(0.8, min_rounds=2), policies.Act(), policies.Sampled()],
+    ids=str,
+)
+@pytest.mark.parametrize("field", ["gate_probs", "gate_logits"])
+@torch.no_grad()
+def test_the_dispatcher_is_skipped_only_when_it_is_idle(backend, policy, field):
+    gates = torch.rand(70, ROUNDS, device=backend.device)
+    gates = (gates if field == "gate_probs" else gates.logit()).bfloat16()
+
+    def run():
+        torch.manual_seed(1)
+        return fx.run_adaptive(
+            lambda s, k: (s, fx.Signals(**{field: s[:, k]})), gates, policy, ROUNDS
+        )
+
+    with torch.profiler.profile() as profile:
+        direct = run()
+    with Watch() as watch:
+        watched = run()
+    torch.manual_seed(1)
+    assert direct.index.equal(policy.decide(fx.Signals(**{field: gates})))
+    assert direct.index.equal(watched.index) and direct.state.equal(gates)
+    assert not any("fastexit" in event.name for event in profile.events())
+    assert sum("fastexit" in name for name in watch.seen) == 2
+
+
+@pytest.mark.parametrize(
+    "disguise",
+    [lambda x: torch._neg_view(-x), lambda x: x.as_subclass(Marked), lambda x: x.T.contiguous().T],
+    ids=["negated", "subclass", "strided"],
+)
+@torch.no_grad()
+def test_tensors_whose_bytes_are_not_their_values(disguise):
+    gates, policy = torch.randn(9, ROUNDS), policies.CdfThreshold(0.8)
+
+    def step(state, k):
+        plain = state.as_subclass(torch.Tensor).resolve_neg()
+        seen = torch._neg_view(-plain) if k == 1 else plain
+        return disguise(plain) if k == 2 else plain, fx.Signals(gate_logits=seen[:, k])
+
+    run = fx.run_adaptive(step, gates, policy, ROUNDS)
+    assert run.index.equal(policy.decide(fx.Signals(gate_logits=gates))) and run.state.equal(gates)
+
+
+@torch.no_grad()
+def test_a_probability_out_of_range():
+    with pytest.raises(ValueError, match="logits="):
+        fx.run_adaptive(
+            lambda s, k: (s, fx.Signals(gate_probs=s)), torch.tensor([0.1, 2]), policies.Act(), 3
+        )

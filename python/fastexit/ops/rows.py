@@ -29,12 +29,75 @@ def _check_vector(
         )
 
 
-def _mismatch(position: int, tensor: Tensor, rows: int, like: Tensor, slots: Tensor) -> ValueError:
-    return ValueError(
-        f"tensor {position} of the state must keep its dtype and the shape of a row, with one row "
-        f"for each row of the batch: expected {like.dtype} {[rows, *like.shape[1:]]} on "
-        f"{slots.device}, got {tensor.dtype} {list(tensor.shape)} on {tensor.device}"
-    )
+class RowMover:
+    """The op, with what stays the same from round to round checked once."""
+
+    def __init__(self, finished: list[Tensor], slots: Tensor, index: Tensor | None) -> None:
+        if not finished or not finished[0].dim():
+            raise ValueError("finished must hold at least one tensor, rows first")
+        self._device, self._capacity = device, capacity = slots.device, finished[0].shape[0]
+        _check_vector("slots", slots, torch.int64, 0, device)
+        if index is not None:
+            _check_vector("index", index, torch.int64, capacity, device)
+        self._results = []
+        for position, result in enumerate(finished):
+            count, *row_shape = result.shape or (None,)
+            if count != capacity or result.device != device or not result.is_contiguous():
+                raise ValueError(
+                    f"finished[{position}] must be contiguous [{capacity}, ...] on {device}"
+                )
+            self._results.append((result.dtype, row_shape, result.data_ptr()))
+        self._slots, self._most_rows = slots, slots.numel()
+        scratch = slots.new_empty(2 * self._most_rows)
+        self._index_address = None if index is None else index.data_ptr()
+        self._slots_address, self._scratch_address = slots.data_ptr(), scratch.data_ptr()
+        self._kept_alive = [*finished, index, scratch]
+
+    def __call__(
+        self, live: list[Tensor], stop: Tensor | None, rows: int, size: int, round_index: int
+    ) -> list[Tensor]:
+        """The tensors are contiguous, and `stop` has been checked."""
+        if rows > self._most_rows or size > self._most_rows:
+            raise ValueError(f"slots must have {max(rows, size)} entries, got {self._most_rows}")
+        kept: list[Tensor] = []
+        table: list[int] = []
+        device, results = self._device, iter(self._results)
+        for tensor in live:
+            count, *row_shape = tensor.shape or (None,)
+            dtype, expected, finished = next(results, None) or (tensor.dtype, row_shape, 0)
+            if (
+                count != rows
+                or row_shape != expected
+                or tensor.dtype is not dtype
+                or tensor.device != device
+            ):
+                raise ValueError(
+                    f"tensor {len(table) // 4} of the state must keep its dtype and the shape of a "
+                    f"row, with one row for each row of the batch: expected {dtype} "
+                    f"{[rows, *expected]} on {device}, got {tensor.dtype} {list(tensor.shape)} on "
+                    f"{tensor.device}"
+                )
+            address = 0
+            if size >= 0:
+                kept.append(output := tensor.new_empty(size, *row_shape))
+                address = output.data_ptr()
+            table += tensor.data_ptr(), address, finished, tensor.nbytes // rows
+        arrays = array("q", table)
+        args = (
+            None if stop is None else stop.data_ptr(),
+            self._slots_address,
+            rows,
+            size,
+            self._capacity,
+            self._index_address,
+            round_index,
+            self._scratch_address,
+            arrays.buffer_info()[0],
+            len(live),
+        )
+        if launch(_native.kernels.retire_rows, args, self._slots):
+            raise ValueError(f"more rows go on than the size of the next batch, {size}")
+        return kept
 
 
 def _run(
@@ -46,57 +109,15 @@ def _run(
     index: Tensor | None,
     round_index: int,
 ) -> list[Tensor]:
-    try:
-        rows, capacity = live[0].shape[0], finished[0].shape[0]
-    except IndexError:
-        raise ValueError("live and finished must hold at least one tensor, rows first") from None
-    device, results = slots.device, len(finished)
-    _check_vector("slots", slots, torch.int64, max(rows, size), device)
+    if not live or not live[0].dim():
+        raise ValueError("live must hold at least one tensor, rows first")
+    move, rows = RowMover(finished, slots, index), live[0].shape[0]
     if stop is not None:
         stop = stop.contiguous()
-        _check_vector("stop", stop, torch.bool, rows, device)
-    if index is not None:
-        _check_vector("index", index, torch.int64, capacity, device)
+        _check_vector("stop", stop, torch.bool, rows, slots.device)
     if not rows:
         return _allocate(live, finished, slots, stop, size, index, round_index)
-
-    kept: list[Tensor] = []
-    table: list[int] = []
-    live = [tensor.contiguous() for tensor in live]
-    for position, tensor in enumerate(live):
-        count, *row_shape = tensor.shape or (None,)
-        if count != rows or tensor.device != device:
-            raise _mismatch(position, tensor, rows, tensor, slots)
-        kept_address = finished_address = 0
-        if position < results:
-            result = finished[position]
-            if result.shape != (capacity, *row_shape) or result.dtype is not tensor.dtype:
-                raise _mismatch(position, tensor, rows, result, slots)
-            if result.device != device or not result.is_contiguous():
-                raise ValueError(f"tensor {position} of finished must be contiguous on {device}")
-            finished_address = result.data_ptr()
-        if size >= 0:
-            kept.append(output := tensor.new_empty(size, *row_shape))
-            kept_address = output.data_ptr()
-        table += tensor.data_ptr(), kept_address, finished_address, tensor.nbytes // rows
-
-    arrays = array("q", table)
-    scratch = slots.new_empty(rows + max(size, 0))
-    args = (
-        None if stop is None else stop.data_ptr(),
-        slots.data_ptr(),
-        rows,
-        size,
-        capacity,
-        None if index is None else index.data_ptr(),
-        round_index,
-        scratch.data_ptr(),
-        arrays.buffer_info()[0],
-        len(live),
-    )
-    if launch(_native.kernels.retire_rows, args, slots):
-        raise ValueError(f"more rows go on than the size of the next batch, {size}")
-    return kept
+    return move([tensor.contiguous() for tensor in live], stop, rows, size, round_index)
 
 
 def _allocate(

@@ -60,6 +60,7 @@ def run_adaptive(
     if shapes == "masked":
         return _run_masked(rounds, rows, device, max_rounds)
 
+    rounds.go_direct(device)
     batch = Batch(rounds, rows, device)
     if sizes and rows and (size := fitting_size(sizes, rows)) > rows:
         batch.pad(size)
@@ -68,12 +69,14 @@ def run_adaptive(
         if group is not None:
             exits, goes_on = _count_with_ranks(batch, stop, device, group)
         else:
-            exits = batch.live if stop is None else int(batch.count_exits(stop))
+            exits = batch.live if stop is None else batch.count_exits(stop)
             goes_on = exits < batch.live
         if not goes_on:
             break
         if exits:
-            size = _next_size(batch.size, batch.live - exits, sizes, max_idle)
+            size = batch.live - exits
+            if sizes or max_idle:
+                size = _next_size(batch.size, size, sizes, max_idle)
             batch.retire(stop, exits, size, round_index)
     return batch.finish(round_index)
 
@@ -88,7 +91,9 @@ def _count_with_ranks(
     batch: Batch, stop: Tensor | None, device: torch.device, group: "dist.ProcessGroup"
 ) -> tuple[int, bool]:
     """This rank's exits, and whether any rank has a row left, in one host sync."""
-    exits = torch.full((), batch.live, device=device) if stop is None else batch.count_exits(stop)
+    exits = (
+        torch.full((), batch.live, device=device) if stop is None else batch.among_live(stop).sum()
+    )
     left = batch.live - exits
     dist.all_reduce(left, group=group)
     own, everywhere = torch.stack([exits, left]).tolist()

@@ -12,9 +12,11 @@ from torch.utils._pytree import tree_map_only
 from fastexit._core.checks import check_dtype, result_dtype
 from fastexit._core.results import pytree
 from fastexit._core.signals import Signals, read_gate
+from fastexit.ops import gate_round
+from fastexit.ops.direct import GateStepper, dispatcher_is_idle
 from fastexit.ops.states import mix_states
 from fastexit.policies.base import as_policy, describe
-from fastexit.policies.gates import Act
+from fastexit.policies.gates import Act, CdfThreshold, Sampled
 from fastexit.runtime.layout import Layout, check_like, check_rows
 
 # (state, round_index) -> (state, the signals of this round)
@@ -52,8 +54,23 @@ class Rounds:
         self.memory: Any = None
         self.mixture: list[Tensor] = []
         """The running sums, then the latest weight, which at a row's exit is its remainder."""
+        self.is_direct = False
+        self._gate: GateStepper | None = None
         self._state_layout: Layout | None = None
         self._memory_layout: Layout | None = None
+
+    def go_direct(self, device: torch.device) -> None:
+        """Lets the loop's kernels skip the dispatcher, if it has nothing to do for them."""
+        self.is_direct = dispatcher_is_idle(device)
+        if not self.is_direct or self.mix is not None:
+            return
+        policy = self.policy  # A subclass may have its own step.
+        if type(policy) is CdfThreshold:
+            self._gate = GateStepper(gate_round.THRESHOLD, policy.threshold, policy.min_rounds)
+        elif type(policy) is Sampled:
+            self._gate = GateStepper(gate_round.SAMPLE, 0.0, policy.min_rounds)
+        elif type(policy) is Act:
+            self._gate = GateStepper(gate_round.ACT, policy.eps, policy.min_rounds)
 
     def run(self, rows: int, round_index: int | Tensor, is_last: bool | Tensor) -> Tensor | None:
         """Returns which rows exit. None stands for all of them."""
@@ -63,8 +80,10 @@ class Rounds:
         self.state, signals = returned
         if is_last is True and self.mix is None:
             return None
-        self.memory, stop = self.policy.step(self.memory, signals, round_index)
-        check_stop(stop, rows)
+        stop = self._gate(signals, self.memory, rows, round_index) if self._gate else None
+        if stop is None:
+            self.memory, stop = self.policy.step(self.memory, signals, round_index)
+            check_stop(stop, rows)
         if is_last is not False:
             stop = stop | is_last
         if self.mix is not None:
@@ -106,10 +125,11 @@ class Rounds:
     def replace(self, tensors: list[Tensor]) -> None:
         """Takes back `outputs() + remembered()`, with other rows."""
         assert self._state_layout is not None and self._memory_layout is not None
-        first = self._state_layout.count
-        second = first + len(self.mixture)
+        first = second = self._state_layout.count
         self.state = self._state_layout.build(tensors[:first])
-        self.mixture = tensors[first:second]
+        if self.mixture:
+            second += len(self.mixture)
+            self.mixture = tensors[first:second]
         self.memory = self._memory_layout.build(tensors[second:])
 
     def reorder(self, sources: Tensor) -> None:

@@ -2,13 +2,13 @@
 
 from collections import deque
 from collections.abc import Iterable, Iterator
-from itertools import compress
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from fastexit.ops.rows import retire_rows
+from fastexit.ops.direct import are_plain
+from fastexit.ops.rows import RowMover, retire_rows
 from fastexit.runtime.arguments import Shapes, as_count, as_sizes, fitting_size
 from fastexit.runtime.layout import Layout, check_like, check_rows, count_rows
 from fastexit.runtime.rounds import AdaptiveResult, Mix, Rounds, Step
@@ -66,10 +66,11 @@ class _Stream:
         self._rounds, self._inputs = rounds, inputs
         self._batch_size, self._sizes = batch_size, sizes
         self._layouts: tuple[Layout, Layout] | None = None
-        self._unread: list[Tensor] = []  # What is left of the latest input, and its memory.
+        self._latest: list[Tensor] = []  # The last input that was read, and its memory.
         self._ends: deque[int] = deque()  # The number after each waiting input's last row.
         self._admitted = self._yielded = self._window_start = 0
         self._window: list[Tensor] = []
+        self._mover: RowMover | None = None
 
     @torch.no_grad()
     def run(self, max_rounds: int) -> Iterator[AdaptiveResult]:
@@ -82,35 +83,41 @@ class _Stream:
         size = self._size_for(len(live))
         places = torch.arange(size, device=self._device)
         slots = torch.where(places < len(live), places, -1)
-        first = [torch.cat(parts)[slots] for parts in zip(*pieces or [self._unread], strict=True)]
+        first = [torch.cat(parts)[slots] for parts in zip(*pieces or [self._latest], strict=True)]
         state_layout, memory_layout = self._layouts
         rounds.state = state_layout.build(first[: state_layout.count])
         rounds.memory = memory_layout.build(first[state_layout.count :])
         rounds.settle(state_layout, memory_layout)
+        rounds.go_direct(self._device)
         round_index = torch.zeros_like(slots)
 
         while self._ends:
             stop = rounds.run(size, round_index, round_index == max_rounds - 1)
             assert stop is not None
-            going = list(compress(live, (~stop).tolist()))
+            going = [row for row, stops in zip(live, stop.tolist(), strict=False) if not stops]
             if len(going) < len(live) or not live:
                 outputs = [*rounds.outputs(), round_index]
-                check_rows("the state", outputs, size, self._device)
                 self._make_room(outputs, slots)
                 start, pieces = self._admitted, self._take(self._batch_size - len(going))
                 live = [*going, *range(start, self._admitted)]
-                size = self._size_for(len(live))
+                rows, size = size, self._size_for(len(live))
                 tensors = outputs + rounds.remembered()
-                tensors = retire_rows(tensors, self._window, slots, stop, size, None, 0)
+                if self._mover and rows and are_plain(tensors, stop):
+                    tensors = self._mover(tensors, stop, rows, size, 0)
+                else:
+                    check_rows("the state", outputs, rows, self._device)
+                    tensors = retire_rows(tensors, self._window, slots, stop, size, None, 0)
                 round_index = tensors.pop(len(outputs) - 1)
                 self._admit(pieces, tensors, len(going))
                 fresh = slice(len(going), len(live))
-                round_index[fresh] = -1
-                slots[fresh] = places[: len(live) - len(going)] + (start - self._window_start)
+                round_index[fresh].fill_(-1)
+                offset = self._window_start
+                torch.arange(start - offset, self._admitted - offset, out=slots[fresh])
                 rounds.replace(tensors)
                 yield from self._release(live[0] if live else self._admitted)
-            # Idle rows outlast the last round.
-            round_index = (round_index + 1).clamp_(max=max_rounds - 1)
+            round_index = round_index + 1
+            if len(live) < size:  # Idle rows outlast the last round.
+                round_index.clamp_(max=max_rounds - 1)
 
     def _size_for(self, rows: int) -> int:
         return fitting_size(self._sizes, rows) if self._sizes and rows else rows
@@ -119,16 +126,15 @@ class _Stream:
         """Up to `rows` new rows, as one piece from each input."""
         pieces = []
         while rows:
-            left = self._unread[0].shape[0] if self._unread else 0
+            left = self._ends[-1] - self._admitted if self._ends else 0
             if not left:
                 if not self._read_input():
                     break
                 continue
-            taken = min(rows, left)
-            piece = [tensor[:taken] for tensor in self._unread]
+            taken, first = min(rows, left), self._latest[0].shape[0] - left
+            piece = [tensor[first : first + taken] for tensor in self._latest]
             # The iterator may write its next input over this one.
             pieces.append(piece if taken == rows else [tensor.clone() for tensor in piece])
-            self._unread = [tensor[taken:] for tensor in self._unread]
             self._admitted += taken
             rows -= taken
         return pieces
@@ -145,8 +151,8 @@ class _Stream:
                     device,
                 )
             check_rows("each input", tensors, rows, self._device)
-            check_like("each input", tensors, self._unread)
-            self._unread = tensors + self._layouts[1].tensors(memory)
+            check_like("each input", tensors, self._latest)
+            self._latest = tensors + self._layouts[1].tensors(memory)
             self._ends.append(self._admitted + rows)
             return True
         return False
@@ -159,11 +165,11 @@ class _Stream:
         for total in tensors[first:second]:
             total[start:] = 0
         targets = tensors[:first] + tensors[second:]
-        check_like("the state", targets, self._unread)
+        check_like("the state", targets, self._latest)
         for piece in pieces:
             end = start + piece[0].shape[0]
             for target, rows in zip(targets, piece, strict=True):
-                target[start:end] = rows
+                target[start:end].copy_(rows)
             start = end
 
     def _make_room(self, outputs: list[Tensor], slots: Tensor) -> None:
@@ -171,10 +177,13 @@ class _Stream:
         old, shift = self._window, self._yielded - self._window_start
         if old and self._admitted - self._window_start <= old[0].shape[0]:
             return
+        check_rows("the state", outputs, len(outputs[-1]), self._device)
         capacity = 2 * (self._admitted - self._yielded)
         self._window = [like.new_empty(capacity, *like.shape[1:]) for like in old or outputs]
         for new, results in zip(self._window, old, strict=False):
             new[: results.shape[0] - shift] = results[shift:]
+        if self._rounds.is_direct and are_plain(self._window):
+            self._mover = RowMover(self._window, slots, None)
         slots -= shift  # Idle rows stay negative.
         self._window_start = self._yielded
 
