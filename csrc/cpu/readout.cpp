@@ -93,6 +93,73 @@ Readout<double, kCompare> summarize(const Stored* current, const Stored* previou
   return readout;
 }
 
+// Up to this vocabulary, folding lanes would cost more than the sums, so each row gets one lane.
+constexpr int kShortRow = 64;
+
+// columns[k] holds logit k of `count` rows. The other lanes are left as they were.
+template <class Real>
+void transpose_rows(const RowShape& shape, const Rows& rows, int64_t first, int count,
+                    Real (*columns)[kLanes<Real>]) {
+  with_storage<Real>(shape.dtype, [&](auto stored) FASTEXIT_INLINE_LAMBDA {
+    const int length = shape.length;
+    for (int lane = 0; lane < count; ++lane) {
+      const auto* const row = rows.at<decltype(stored)>(shape.locate(first + lane));
+      for (int k = 0; k < length; ++k) columns[k][lane] = widen(row[k]);
+    }
+  });
+}
+
+template <class Real, bool kCompare>
+Status run_short_rows(const ReadoutSignals& args, int64_t begin, int64_t end) {
+  using V = Vector<Real>;
+  const RowShape& shape = args.rows.shape;
+  alignas(kVectorBytes) Real current[kShortRow][V::kWidth] = {},
+                             previous[kShortRow][V::kWidth] = {};
+  for (int64_t first = begin; first < end; first += V::kWidth) {
+    const int count = smaller<int64_t>(end - first, V::kWidth);
+    transpose_rows(shape, args.rows.current, first, count, current);
+    if constexpr (kCompare) transpose_rows(shape, args.rows.previous, first, count, previous);
+
+    TopTwo<V> top;
+    V previous_top = kMasked<Real>, answer = Real(0);
+    Mask<Real> saw_nan{};
+    for (int k = 0; k < shape.length; ++k) {
+      const V logit = V::load(current[k]);
+      answer = select(!(saw_nan | (logit <= top.first)), V(k), answer);
+      saw_nan = saw_nan | (logit != logit);
+      top.add(logit);
+      previous_top = larger(V::load(previous[k]), previous_top);
+    }
+    SoftmaxSums<V> sums;
+    for (int k = 0; k < shape.length; ++k) {
+      sums.template add<kCompare>(
+          softmax_terms<kCompare>(V::load(current[k]) - origin_of(top.first),
+                                  V::load(previous[k]) - origin_of(previous_top)));
+    }
+
+    const auto write = [&](void* column, V values) FASTEXIT_INLINE_LAMBDA {
+      Real* const to = static_cast<Real*>(column);
+      count == V::kWidth ? values.store(to + first)
+                         : Remainder<Real>{first, count}.store(to, values);
+    };
+    for (int lane = 0; lane < count; ++lane) args.answer[first + lane] = answer.raw[lane];
+    write(args.confidence, sums.confidence());
+    write(args.margin, sums.margin(top));
+    write(args.entropy, sums.entropy());
+    if constexpr (kCompare) write(args.kl, sums.kl());
+  }
+  return Status::kOk;
+}
+
+template <class Stored, bool kCompare>
+Status run_readout(const ReadoutSignals& args, int threads) {
+  const RowShape& shape = args.rows.shape;
+  if (shape.length > kShortRow) return reduce_rows(args, threads, summarize<Stored, kCompare>);
+  return parallel_ranges(shape.rows, threads, [&](int64_t begin, int64_t end) {
+    return run_short_rows<RealFor<Stored>, kCompare>(args, begin, end);
+  });
+}
+
 }  // namespace
 
 template <>
@@ -101,8 +168,8 @@ Status run<kIsa>(const ReadoutSignals& args, int threads) {
   threads = useful_threads(threads, args.elements(), kLogitsWorthAThread);
   return with_any_storage(args.rows.shape.dtype, [&](auto stored) {
     using Stored = decltype(stored);
-    return args.kl ? reduce_rows(args, threads, summarize<Stored, true>)
-                   : reduce_rows(args, threads, summarize<Stored, false>);
+    return args.kl ? run_readout<Stored, true>(args, threads)
+                   : run_readout<Stored, false>(args, threads);
   });
 }
 

@@ -12,12 +12,15 @@ ChangeSums<double> sum_change(const Stored* current, const Stored* previous, int
   using Real = RealFor<Stored>;
   // A lane adds this few terms before its sum moves to a double, which bounds the rounding error.
   constexpr int kBlockLength = 128 * kLanes<Real>;
+  constexpr int kBytesAhead = 2048;
   ChangeSums<double> total;
   for (int64_t first = begin; first < end; first += kBlockLength) {
     ChangeSums<Vector<Real>> sums;
     each_stretch<Real, 1>(first, smaller(first + kBlockLength, end),
                           [&](auto stretch) FASTEXIT_INLINE_LAMBDA {
-                            sums.add(stretch.load(current), stretch.load(previous));
+                            stretch.prefetch(current, kBytesAhead);
+stretch.prefetch(previous, kBytesAhead);
+sums.add(stretch.load(current), stretch.load(previous));
                           });
     total.merge({sum_of_lanes(sums.difference_squares), sum_of_lanes(sums.squares),
                  sum_of_lanes(sums.previous_squares), sum_of_lanes(sums.products)});

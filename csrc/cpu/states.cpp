@@ -40,65 +40,81 @@ struct Term {
   RealFor<Stored> coefficient;
 };
 
+// Lists the rounds that a part reads, each from the part's first element, and returns their number.
+template <class Stored>
+int list_terms(const MixForward& args, const Part& part, Term<Stored>* terms) {
+  using Real = RealFor<Stored>;
+  int count = 0;
+  each_coefficient<Real>(args.mix, part.row, [&](int round, Real coefficient) {
+    terms[count] = {args.states.at<Stored>(round, part.index) + part.begin, coefficient};
+    count += coefficient != 0;
+  });
+  return count;
+}
+
+// The processor cannot foresee which rounds come next, and its own prefetching stops at each page.
+// So the next part's terms are fetched while this one's are summed.
 template <class Stored>
 Status mix_parts(const MixForward& args, const Parts& parts, int64_t begin, int64_t end) {
   using Real = RealFor<Stored>;
-  const Scratch scratch(sizeof(Term<Stored>) * args.mix.rounds);
+  const Scratch scratch(2 * sizeof(Term<Stored>) * args.mix.rounds);
   if (!scratch.data) return Status::kOutOfMemory;
-  auto* const terms = static_cast<Term<Stored>*>(scratch.data);
+  auto *terms = static_cast<Term<Stored>*>(scratch.data), *next_terms = terms + args.mix.rounds;
 
+  int count = list_terms(args, parts[begin], terms);
   for (int64_t number = begin; number < end; ++number) {
     const Part part = parts[number];
-    int count = 0;
-    each_coefficient<Real>(args.mix, part.row, [&](int round, Real coefficient) {
-      terms[count] = {args.states.at<Stored>(round, part.index), coefficient};
-      count += coefficient != 0;
-    });
-    Stored* const mixed = static_cast<Stored*>(args.mixed) + part.row * parts.shape.length;
-    each_stretch<Real, 4>(part.begin, part.end, [&](auto stretch) FASTEXIT_INLINE_LAMBDA {
+    const int next_count = number + 1 < end ? list_terms(args, parts[number + 1], next_terms) : 0;
+    const int64_t length = part.end - part.begin;
+    auto* const mixed = static_cast<Stored*>(args.mixed) + part.row * parts.shape.length + part.begin;
+    each_stretch<Real, 4>(0, length, [&](auto stretch) FASTEXIT_INLINE_LAMBDA {
       using V = typename decltype(stretch)::Value;
+      for (int k = 0; k < next_count; ++k) stretch.prefetch(next_terms[k].state);
+      stretch.prefetch(mixed, length * sizeof(Stored));
       V sum = Real(0);
       for (int k = 0; k < count; ++k) {
         sum = multiply_add(stretch.load(terms[k].state), V(terms[k].coefficient), sum);
       }
       stretch.store(mixed, sum);
     });
+    std::swap(terms, next_terms);
+    count = next_count;
   }
   return Status::kOk;
 }
 
-template <class Stored, class Real>
-void scale(const Stored* from, Real factor, Stored* to, const Part& part) {
-  if (factor == 0) {
-    memset(to + part.begin, 0, (part.end - part.begin) * sizeof(Stored));
-    return;
-  }
-  each_stretch<Real, 2>(part.begin, part.end, [&](auto stretch) FASTEXIT_INLINE_LAMBDA {
-    stretch.store(to, stretch.load(from) * factor);
-  });
-}
-
-template <class Stored, class Real = RealFor<Stored>>
-Real dot(const Stored* grad, const Stored* state, bool unused, const Part& part) {
-  Vector<Real> sum = Real(0);
-  each_stretch<Real, 4>(part.begin, part.end, [&](auto stretch) FASTEXIT_INLINE_LAMBDA {
-    const auto values = stretch.load(state);
-    sum = sum + sum_of_vectors(stretch.load(grad) * (unused ? finite_or_zero(values) : values));
-  });
-  return sum_of_lanes(sum);
-}
-
+// Each round fetches what it will need of the part that comes `next`.
 template <class Stored>
-void differentiate_part(const MixBackward& args, const Part& part) {
+void differentiate_part(const MixBackward& args, const Part& part, const Part& next) {
   using Real = RealFor<Stored>;
+  const int64_t bytes_on = (next.begin - part.begin) * int64_t{sizeof(Stored)};
   const Stored* const grad = args.grad_mixed.at<Stored>(part.index);
+  const Stored* const next_grad = args.grad_mixed.at<Stored>(next.index);
+  const bool for_weights = args.grad_weights.data, for_states = args.grad_states.present();
+
   each_coefficient<Real>(args.mix, part.row, [&](int round, Real coefficient) {
-    if (args.grad_weights.data) {
+    const Stored* const state = args.states.at<Stored>(round, part.index);
+    const Stored* const next_state = args.states.at<Stored>(round, next.index);
+    Stored* const scaled = args.grad_states.at<Stored>(round, part.index);
+    const Stored* const next_scaled = args.grad_states.at<Stored>(round, next.index);
+    Vector<Real> dot = Real(0);
+    each_stretch<Real, 2>(part.begin, part.end, [&](auto stretch) FASTEXIT_INLINE_LAMBDA {
+      using V = typename decltype(stretch)::Value;
+      const V slope = stretch.load(grad);
+      if (round == 0) stretch.prefetch(next_grad, bytes_on);
+      if (for_weights) {
+        stretch.prefetch(next_state, bytes_on);
+        const V values = stretch.load(state);
+        dot = dot + sum_of_vectors(slope * (coefficient == 0 ? finite_or_zero(values) : values));
+      }
+      if (for_states) {
+        stretch.prefetch(next_scaled, bytes_on);
+        stretch.store(scaled, coefficient == 0 ? V(0) : slope * coefficient);
+      }
+    });
+    if (for_weights) {
       static_cast<Real*>(args.partial_dots)[part.number * args.mix.rounds + round] =
-          dot(grad, args.states.at<Stored>(round, part.index), coefficient == 0, part);
-    }
-    if (args.grad_states.present()) {
-      scale(grad, coefficient, args.grad_states.at<Stored>(round, part.index), part);
+          sum_of_lanes(dot);
     }
   });
 }
@@ -119,7 +135,9 @@ template <class Stored>
 Status mix_backward(const MixBackward& args, int threads) {
   const Parts parts{args.mix.shape};
   parts.share(threads, args.elements(), [&](int64_t begin, int64_t end) {
-    for (int64_t k = begin; k < end; ++k) differentiate_part<Stored>(args, parts[k]);
+    for (int64_t k = begin; k < end; ++k) {
+differentiate_part<Stored>(args, parts[k], parts[smaller(k + 1, end - 1)]);
+}
     return Status::kOk;
   });
   if (!args.grad_weights.data) return Status::kOk;

@@ -1,6 +1,6 @@
 // Reduces each pair of rows to a few numbers. When rows are few and long, several warps take turns
 // along each, and a second kernel merges their summaries in a fixed order.
-#include "cuda/teams.cuh"
+#include "cuda/share.cuh"
 #include "math/readout.h"
 #include "math/state_change.h"
 
@@ -37,16 +37,16 @@ struct ReadoutReducer {
     const Stored masked = narrow<Stored>(-Limits<Real>::kInfinity);
     Summary readout;
     each_share<Stored>(rows, member, [&](const RowShare<Stored>& share) {
-      auto now = share.load(current, masked);
-      auto before = kCompare ? share.load(previous, masked) : now;
+      const auto now = share.load(current, masked);
+      const auto before = kCompare ? share.load(previous, masked) : now;
       TopTwo<Real> top = readout.top;
       Real previous_top = readout.previous_top;
       int top_item = -1;
 #pragma unroll
       for (int k = 0; k < kSize; ++k) {
-        if (widen(now[k]) > top.first) top_item = k;
-        top.add(widen(now[k]));
-        if constexpr (kCompare) previous_top = larger(widen(before[k]), previous_top);
+        if (now[k] > top.first) top_item = k;
+        top.add(now[k]);
+        if constexpr (kCompare) previous_top = raised_to(previous_top, before[k]);
       }
       if (top_item >= 0) readout.answer = share.first + share.offset(top_item);
       readout.raise(top.first, previous_top);
@@ -58,7 +58,7 @@ struct ReadoutReducer {
 #pragma unroll
       for (int k = 0; k < kSize; ++k) {
         sums.template add<kCompare>(
-            softmax_terms<kCompare>(widen(now[k]) - origin, widen(before[k]) - previous_origin));
+            softmax_terms<kCompare>(now[k] - origin, before[k] - previous_origin));
       }
       readout.sums.template add<kCompare>(sums);
       if (sums.mass != sums.mass) note_first_nan(readout, current, share);
@@ -87,11 +87,11 @@ struct ChangeReducer {
     const RowIndex index = rows.shape.locate(member.row);
     Summary total;
     each_share<Stored>(rows, member, [&](const RowShare<Stored>& share) {
-      auto now = share.load(rows.current.at<Stored>(index));
-      auto before = share.load(rows.previous.at<Stored>(index));
+      const auto now = share.load(rows.current.at<Stored>(index));
+      const auto before = share.load(rows.previous.at<Stored>(index));
       Summary sums;
 #pragma unroll
-      for (int k = 0; k < RowShare<Stored>::kSize; ++k) sums.add(widen(now[k]), widen(before[k]));
+      for (int k = 0; k < RowShare<Stored>::kSize; ++k) sums.add(now[k], before[k]);
       total.merge(sums);
     });
     return total;

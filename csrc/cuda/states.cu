@@ -1,7 +1,7 @@
 // Mixing and selecting hidden states. A team takes one part of a row through every round, and keeps
 // the sum, or the result's gradient, in registers.
+#include "cuda/share.cuh"
 #include "cuda/state_list.cuh"
-#include "cuda/teams.cuh"
 #include "math/mix.h"
 
 namespace fastexit::cuda {
@@ -32,13 +32,11 @@ __global__ void __launch_bounds__(kTeamBlockThreads)
   Real sums[kSize] = {};
   each_coefficient<Real>(mix, member.row, [&](int round, Real coefficient) {
     if (coefficient == 0) return;
-    auto state = share.load(states.at<Stored>(round, index));
+    const auto state = share.load(states.at<Stored>(round, index));
 #pragma unroll
-    for (int k = 0; k < kSize; ++k) sums[k] = multiply_add(widen(state[k]), coefficient, sums[k]);
+    for (int k = 0; k < kSize; ++k) sums[k] = multiply_add(state[k], coefficient, sums[k]);
   });
-  typename StateShare<Stored>::Items result;
-#pragma unroll
-  for (int k = 0; k < kSize; ++k) result[k] = narrow<Stored>(sums[k]);
+  const auto result = StateShare<Stored>::Items::of([&](int k) { return narrow<Stored>(sums[k]); });
   share.store(mixed + member.row * mix.shape.length, result);
 }
 
@@ -55,15 +53,14 @@ __global__ void __launch_bounds__(kTeamBlockThreads)
   const StateShare<Stored> share(member, member.part, mix.shape.length);
   const int64_t first_dot = (member.row * teams.parts + member.part) * mix.rounds;
 
-  auto grad = share.load(grad_mixed.at<Stored>(index));
+  const auto grad = share.load(grad_mixed.at<Stored>(index));
   each_coefficient<Real>(mix, member.row, [&](int round, Real coefficient) {
     if (partial_dots) {
-      auto state = share.load(states.at<Stored>(round, index));
+      const auto state = share.load(states.at<Stored>(round, index));
       Real dot = 0;
 #pragma unroll
       for (int k = 0; k < kSize; ++k) {
-        const Real value = widen(state[k]);
-        dot = multiply_add(widen(grad[k]), coefficient == 0 ? finite_or_zero(value) : value, dot);
+        dot = multiply_add(grad[k], coefficient == 0 ? finite_or_zero(state[k]) : state[k], dot);
       }
       dot = member.sum(dot);
       if (member.leads()) partial_dots[first_dot + round] = dot;
@@ -71,8 +68,7 @@ __global__ void __launch_bounds__(kTeamBlockThreads)
     if (member.active && grad_states.states.present()) {
       typename StateShare<Stored>::Items scaled{};
       if (coefficient != 0) {
-#pragma unroll
-        for (int k = 0; k < kSize; ++k) scaled[k] = narrow<Stored>(widen(grad[k]) * coefficient);
+        scaled = scaled.of([&](int k) { return narrow<Stored>(grad[k] * coefficient); });
       }
       share.store(grad_states.at<Stored>(round, index), scaled);
     }
@@ -95,11 +91,11 @@ __global__ void __launch_bounds__(kTeamBlockThreads)
   if (mix.interpolate && member.leads()) chain_interpolation<Real>(mix, member.row, grad_weights);
 }
 
-// Every dtype is copied as 16-bit words.
+// Every dtype is copied as if it were bfloat16.
 __global__ void __launch_bounds__(kTeamBlockThreads)
     select_kernel(const Teams teams, const SelectStates args,
                   const __grid_constant__ DeviceStates states) {
-  using Word = uint16_t;
+  using Word = BFloat16;
   const Member member = teams.member();
   if (!member.active) return;
   const RowIndex index = args.shape.locate(member.row);

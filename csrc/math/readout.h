@@ -16,6 +16,20 @@ template <class Real>
 constexpr Real kLeastLogit = sizeof(Real) == 4 ? -64 : -600;
 constexpr double kSeriesRadius = 0.25;
 
+constexpr float kLog2E = 1.44269504f;
+
+// e^x for float vectors that are at least kLeastLogit, in two thirds of exp_nonpositive's
+// instructions. The polynomial is the minimax one for 2^f on [-1/2, 1/2], good to 1e-7.
+template <class V>
+FASTEXIT_INLINE V quick_exp(const V& x) {
+  constexpr float kRounder = 3 << 22;
+  const V whole = multiply_add(x, kLog2E, kRounder) - kRounder;
+  const V f = multiply_add(x, kLog2E, -whole);
+  V power = multiply_add(f, 0.00132647272f, 0.00967151281f);
+  power = multiply_add(multiply_add(power, f, 0.0555073374f), f, 0.240222421f);
+  return times_power_of_two(multiply_add(multiply_add(power, f, 0.693146978f), f, 1.0f), whole);
+}
+
 // e^x for x <= 0.
 template <class V>
 FASTEXIT_INLINE V softmax_weight(const V& x) {
@@ -23,12 +37,16 @@ FASTEXIT_INLINE V softmax_weight(const V& x) {
   if constexpr (std::is_same_v<V, float>) {
     // Two instructions, against the eight of expf, which would outlast the loads.
     float power;
-    asm("ex2.approx.ftz.f32 %0, %1;" : "=f"(power) : "f"(x * 1.4426950408889634f));
+    asm("ex2.approx.ftz.f32 %0, %1;" : "=f"(power) : "f"(x * kLog2E));
     return power;
   }
 #endif
   const V least = kLeastLogit<RealOf<V>>;
-  return select(x < least, V(0), exp_nonpositive(larger(least, x)));
+  if constexpr (std::is_class_v<V> && std::is_same_v<RealOf<V>, float>) {
+    return select(x < least, V(0), quick_exp(larger(least, x)));
+  } else {
+    return select(x < least, V(0), exp_nonpositive(larger(least, x)));
+  }
 }
 
 // (e^x - 1 - x) / x^2, for x within kSeriesRadius of 0.
@@ -53,14 +71,33 @@ FASTEXIT_INLINE V origin_of(const V& top) {
   return larger(V(-LimitsOf<V>::kMax), top);
 }
 
-// The two largest values so far. NaN is passed over.
+// `larger` and `smaller` for a `top` that is not NaN. A GPU then needs one instruction, not two.
+template <class V>
+FASTEXIT_INLINE V raised_to(const V& top, const V& x) {
+#ifdef __CUDA_ARCH__
+  return ::fmax(top, x);
+#else
+  return larger(x, top);
+#endif
+}
+
+template <class V>
+FASTEXIT_INLINE V capped_at(const V& top, const V& x) {
+#ifdef __CUDA_ARCH__
+  return ::fmin(top, x);
+#else
+  return smaller(x, top);
+#endif
+}
+
+// The two largest values so far. A NaN leaves `first` alone, and its row has no use for `second`.
 template <class V>
 struct TopTwo {
   V first = -LimitsOf<V>::kInfinity, second = -LimitsOf<V>::kInfinity;
 
   FASTEXIT_INLINE void add(const V& x) {
-    second = larger(smaller(first, x), second);
-    first = larger(x, first);
+    second = raised_to(second, capped_at(first, x));
+    first = raised_to(first, x);
   }
 
   FASTEXIT_INLINE void merge(const TopTwo& other) {

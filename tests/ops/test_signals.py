@@ -85,7 +85,7 @@ def test_without_previous(ops, length):
         assert_close(alone, paired)
 
 
-@pytest.mark.parametrize("length", [6, 40])
+@pytest.mark.parametrize("length", [6, 80])
 @pytest.mark.parametrize("rows", [(2, 3, 2), (2, 2, 2, 2)], ids=["three strides", "too many"])
 @pytest.mark.parametrize("op", OPS)
 def test_layout_does_not_change_the_bits(backend, op, rows, length):
@@ -241,8 +241,8 @@ def test_empty_batch(device, op):
 def test_offsets_past_32_bits(backend, op):
     # Only the pages that are written take memory.
     far = 2**31 + 8
-    storage = torch.UntypedStorage(2 * (far + 128), device=backend.device)
+    storage = torch.UntypedStorage(2 * (far + 256), device=backend.device)
     memory = torch.empty(0, dtype=BF16, device=backend.device).set_(storage)
-    for length in (4, 64):
-        pair = memory.as_strided((2, 2, length), (64, far, 1)).copy_(torch.randn(2, 2, length))
+    for length in (4, 128):
+        pair = memory.as_strided((2, 2, length), (128, far, 1)).copy_(torch.randn(2, 2, length))
         assert_right(backend, op, *pair)

@@ -63,9 +63,11 @@ def assert_right(function, op, shape, dtype, as_list, device):
     arithmetic = torch.finfo(torch.promote_types(dtype, torch.float32)).eps
     for value, truth, like in zip(found, wanted, (states, states, chooser), strict=False):
         assert value.dtype == like.dtype
-        # One rounding to the dtype, after sums that are off by a few roundings of their own.
+        # One rounding to the dtype, after sums that are off by a few roundings of their own. A
+        # weight's gradient sums a whole row, and may come out far smaller than its partial sums.
         info = torch.finfo(value.dtype)
-        noise = 16 * arithmetic * truth.abs().max().item() + info.smallest_normal * info.eps
+        size = truth.abs().max().item() + (like is chooser) * shape[-1] ** 0.5
+        noise = 16 * arithmetic * size + info.smallest_normal * info.eps
         assert_close(value.double(), truth, rtol=info.eps / 2, atol=noise)
 
 

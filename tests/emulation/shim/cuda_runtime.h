@@ -105,5 +105,8 @@ T atomicAdd(T* address, T value) {
   return before;
 }
 
+inline uint4 __ldg(const uint4* from) { return *from; }
+inline void __stwb(uint4* to, uint4 value) { *to = value; }
+
 inline int __popc(unsigned bits) { return __builtin_popcount(bits); }
 inline float __fdividef(float a, float b) { return a / b; }
