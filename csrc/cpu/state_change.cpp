@@ -19,8 +19,8 @@ ChangeSums<double> sum_change(const Stored* current, const Stored* previous, int
     each_stretch<Real, 1>(first, smaller(first + kBlockLength, end),
                           [&](auto stretch) FASTEXIT_INLINE_LAMBDA {
                             stretch.prefetch(current, kBytesAhead);
-stretch.prefetch(previous, kBytesAhead);
-sums.add(stretch.load(current), stretch.load(previous));
+                            stretch.prefetch(previous, kBytesAhead);
+                            sums.add(stretch.load(current), stretch.load(previous));
                           });
     total.merge({sum_of_lanes(sums.difference_squares), sum_of_lanes(sums.squares),
                  sum_of_lanes(sums.previous_squares), sum_of_lanes(sums.products)});

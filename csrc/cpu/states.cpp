@@ -66,7 +66,8 @@ Status mix_parts(const MixForward& args, const Parts& parts, int64_t begin, int6
     const Part part = parts[number];
     const int next_count = number + 1 < end ? list_terms(args, parts[number + 1], next_terms) : 0;
     const int64_t length = part.end - part.begin;
-    auto* const mixed = static_cast<Stored*>(args.mixed) + part.row * parts.shape.length + part.begin;
+    auto* const mixed =
+        static_cast<Stored*>(args.mixed) + part.row * parts.shape.length + part.begin;
     each_stretch<Real, 4>(0, length, [&](auto stretch) FASTEXIT_INLINE_LAMBDA {
       using V = typename decltype(stretch)::Value;
       for (int k = 0; k < next_count; ++k) stretch.prefetch(next_terms[k].state);
@@ -136,8 +137,8 @@ Status mix_backward(const MixBackward& args, int threads) {
   const Parts parts{args.mix.shape};
   parts.share(threads, args.elements(), [&](int64_t begin, int64_t end) {
     for (int64_t k = begin; k < end; ++k) {
-differentiate_part<Stored>(args, parts[k], parts[smaller(k + 1, end - 1)]);
-}
+      differentiate_part<Stored>(args, parts[k], parts[smaller(k + 1, end - 1)]);
+    }
     return Status::kOk;
   });
   if (!args.grad_weights.data) return Status::kOk;
