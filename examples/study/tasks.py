@@ -28,6 +28,8 @@ class Task:
     attention: bool
     rounds: int
     steps: int
+    batch_rows: int
+    learning_rate: float
 
 
 PARITY_LENGTH, RESET = 24, 2
@@ -57,9 +59,27 @@ def sample_unique_set(rows: int, generator: torch.Generator | None = None) -> Ba
 
 TASKS = {
     "parity": Task(
-        sample_parity, PARITY_LENGTH, 3, 2, "reset period", attention=False, rounds=12, steps=800
+        sample_parity,
+        PARITY_LENGTH,
+        3,
+        2,
+        "reset period",
+        attention=False,
+        rounds=12,
+        steps=800,
+        batch_rows=32,
+        learning_rate=5e-3,
     ),
     "unique-set": Task(
-        sample_unique_set, SET_LENGTH, 9, 9, "length", attention=True, rounds=6, steps=2000
+        sample_unique_set,
+        SET_LENGTH,
+        9,
+        9,
+        "length",
+        attention=True,
+        rounds=6,
+        steps=1000,
+        batch_rows=64,
+        learning_rate=1e-2,
     ),
 }
