@@ -9,10 +9,21 @@ NATIVE_SOURCES = $(shell find csrc tests -name '*.h' -o -name '*.cpp' -o -name '
 # One architecture keeps a development build short.
 export CUDAARCHS ?= $(if $(shell nvidia-smi -L 2>/dev/null | grep '^GPU'),native,90)
 
-.PHONY: demo test test-install bench lint format build gpu-check
+.PHONY: demo studies test test-install bench lint format build gpu-check
 
 demo: build
 	$(PYTHON) examples/halting.py
+	$(PYTHON) -m examples.study
+
+# Every run behind docs/studies.md but the pretrained model's.
+studies: build
+	for seed in 0 1 2; do \
+	  for objective in ouro ouro-gate act pondernet reinforce progressive; do \
+	    $(PYTHON) -m examples.study --objective $$objective --seed $$seed || exit; \
+	  done; \
+	  $(PYTHON) -m examples.study --task unique-set --seed $$seed || exit; \
+	done
+	$(PYTHON) -m examples.study.summary
 
 test: build
 	$(PYTHON) -m pytest -q
