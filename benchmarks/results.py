@@ -56,6 +56,9 @@ def condense(run: dict[str, Any], device: str) -> dict[str, Suite]:
     for entry in run["benchmarks"]:
         name = Path(entry["fullname"].partition("::")[0]).stem.removeprefix("bench_")
         jobs = suites.setdefault(name, {**machine, "jobs": {}})["jobs"]
+        if "jobs" in entry["extra_info"]:  # Timed in turns.
+            jobs |= entry["extra_info"]["jobs"]
+            continue
         figures = {"seconds": float(f"{entry['stats']['min']:.4g}"), **entry["extra_info"]}
         jobs.setdefault(entry["group"], {})[figures.pop("contender")] = figures
     return suites

@@ -13,7 +13,30 @@ def size(count: float) -> str:
     return f"{count / scale:.4g} {unit}" if count >= 2**10 else f"{count:.0f} B"
 
 
+def early_exit_cells(row: Row) -> dict[str, str]:
+    """A job that is held against fixed depth, and against what its saved rounds would allow."""
+    ours = row.contenders["fastexit"]
+    fixed = row.seconds("fixed depth")
+    found = {
+        "job": row.name,
+        "fastexit": duration(ours["seconds"]),
+        "fixed depth": duration(fixed),
+        "speed-up": f"{fixed / ours['seconds']:.2f}x",
+        "ideal": f"{ours['ideal']:.2f}x",
+    }
+    for peer in row.peers:
+        if peer != "fixed depth":
+            found[peer] = f"{fixed / row.seconds(peer):.2f}x"
+    if "new_tokens" in ours:
+        found["tokens a second"] = f"{ours['batch'] * ours['new_tokens'] / ours['seconds']:.0f}"
+        found["latency a token"] = duration(ours["seconds"] / ours["new_tokens"])
+        found["cache"] = size(ours["cache_bytes"])
+    return found
+
+
 def cells(row: Row) -> dict[str, str]:
+    if "ideal" in row.contenders["fastexit"]:
+        return early_exit_cells(row)
     found = {"job": row.name, "fastexit": duration(row.seconds("fastexit"))}
     if row.peers:
         found["best peer"] = f"{duration(row.seconds(row.best_peer))} ({row.best_peer})"
