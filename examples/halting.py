@@ -2,9 +2,8 @@
 
 from timeit import repeat
 
-import torch
-
 import fastexit as fx
+import torch
 
 
 def worked_example() -> None:
@@ -16,7 +15,9 @@ def worked_example() -> None:
 
     for threshold in (0.8, 0.95):
         index = fx.threshold_exit(probs=gates, threshold=threshold)
-        print(f"threshold {threshold:<6} {index + 1} rounds, {'right' if correct[index] else 'wrong'}")
+        print(
+            f"threshold {threshold:<6} {index + 1} rounds, {'right' if correct[index] else 'wrong'}"
+        )
     accuracy = h.mass[correct].sum()
     print(f"sampling         {h.expected_rounds:.1f} rounds, accuracy {accuracy:.1f}, on average")
     mix = " + ".join(f"{w:.1f} s{t}" for t, w in enumerate(h.act_weights.tolist(), 1) if w)

@@ -39,7 +39,9 @@ def test_the_reference_has_the_signature_of_its_op(name):
 
 def test_the_api_reference_names_everything():
     words = set(re.findall(r"\w+", (ROOT / "docs" / "api.md").read_text("utf-8")))
-    assert [path for path, _ in signatures.public_objects() if path.split(".")[-1] not in words] == []
+    assert [
+        path for path, _ in signatures.public_objects() if path.split(".")[-1] not in words
+    ] == []
 
 
 def imported_names(path):
@@ -66,7 +68,9 @@ def test_a_layer_imports_only_those_above_it(depth):
 def test_examples_use_the_public_api_alone():
     public = {path for path, _ in signatures.public_objects()} | set(signatures.MODULES)
     for path in (ROOT / "examples").rglob("*.py"):
-        assert {name for name in imported_names(path) if name.startswith("fastexit")} <= public, path
+        assert {name for name in imported_names(path) if name.startswith("fastexit")} <= public, (
+            path
+        )
 
 
 @pytest.mark.parametrize("folder", NATIVE_INCLUDES)

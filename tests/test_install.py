@@ -65,6 +65,10 @@ def test_a_git_url_without_nvcc(folder):
     nvcc_folders = {Path(path).parent for path in run("sh", "-c", "which -a nvcc || true").split()}
     nvcc_folders |= {Path("/usr/local/cuda"), Path("/usr/local/cuda/bin")}
     hidden = ";".join(map(str, nvcc_folders))
-    environment = {**os.environ, "FASTEXIT_CUDA": "AUTO", "CMAKE_ARGS": f"-DCMAKE_IGNORE_PATH={hidden}"}
+    environment = {
+        **os.environ,
+        "FASTEXIT_CUDA": "AUTO",
+        "CMAKE_ARGS": f"-DCMAKE_IGNORE_PATH={hidden}",
+    }
     torch = os.environ.get("TORCH", NEWEST_TORCH)
     assert "CUDA: not built" in install(folder, torch, f"git+{ROOT.as_uri()}", env=environment)
