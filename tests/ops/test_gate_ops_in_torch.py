@@ -24,7 +24,7 @@ def everything(z, ops=fx):
     total = (h.mass**2).sum() + h.expected_rounds.sum() + (h.act_weights * h.cdf).sum()
     total = total + ops.exit_mass(logits=z, log=True).sum() + ops.act(logits=z).ponder_cost.sum()
     total = total + expected_loss(z * z, logits=z, exit_entropy_weight=0.1, mask=z[..., 0] < 0)
-    sampled = ops.sample_exit(logits=z, uniform=z[..., 0].detach().sigmoid())
+    sampled = ops.sample_exit(logits=z, uniform=z[..., 1].detach().sigmoid())
     return total, h.threshold_index + ops.threshold_exit(logits=z, threshold=0.6) + sampled
 
 

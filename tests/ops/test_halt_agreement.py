@@ -38,6 +38,18 @@ def random_options(chooser, rows, rounds, device):
     }
 
 
+def act_eps_without_ties(probs, options):
+    """float32 has more slack for ties than float64, so near one the two rightly differ."""
+    slack = 2 * probs.shape[-1] * torch.finfo(torch.float32).eps
+    limits = {name: options[name] for name in ("min_rounds", "max_rounds")}
+
+    def index(eps):
+        return fx.reference.act(probs=probs.double(), eps=eps, **limits).index
+
+    candidates = (k / 100 for k in range(1, 100))
+    return next(eps for eps in candidates if torch.equal(index(eps), index(eps + slack)))
+
+
 def outputs_and_gradient(ops, kind, gates, options, names, seed):
     gates = gates.detach().requires_grad_()
     outputs = vars(ops.halt(**{kind: gates}, **options))
@@ -59,6 +71,8 @@ def test_outputs_and_gradients_match_the_reference(backend, path, kind):
         dtype = chooser.choice(DTYPES)
         gates = layout(make_gates(kind, (rows, rounds), dtype, backend.device))
         options = random_options(chooser, rows, rounds, backend.device)
+        if kind == "probs" and dtype != torch.float64:
+            options["act_eps"] = act_eps_without_ties(gates, options)
         names = chooser.sample(DIFFERENTIABLE, chooser.randint(1, len(DIFFERENTIABLE)))
         found, grad = outputs_and_gradient(fx, kind, gates, options, names, seed)
         wanted, wanted_grad = outputs_and_gradient(

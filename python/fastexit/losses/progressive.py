@@ -13,7 +13,6 @@ from fastexit._core.checks import as_float, as_int
 State = TypeVar("State")
 
 
-@torch.compiler.disable
 def _draw_rounds(
     max_rounds: int,
     generator: torch.Generator | None,

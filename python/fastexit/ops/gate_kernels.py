@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 import torch
-from torch import Tensor
+from torch import Tensor, empty_like
 
 from fastexit import _native
 from fastexit._core.checks import check_device, check_dtype, result_dtype
@@ -60,24 +60,22 @@ def allocate(gates: Gates, request: Request) -> list[Tensor]:
     for output in request.outputs:
         if output in PER_ROUND:
             per_round = (
-                empty_per_round(values, dtype) if per_round is None else torch.empty_like(per_round)
+                empty_per_round(values, dtype) if per_round is None else empty_like(per_round)
             )
             outputs.append(per_round)
         elif output in PER_ROW:
-            per_row = (
-                values.new_empty(values.shape[:-1], dtype=dtype)
-                if per_row is None
-                else torch.empty_like(per_row)
-            )
+            per_row = _per_row(values, index, dtype) if per_row is None else empty_like(per_row)
             outputs.append(per_row)
         else:
-            index = (
-                values.new_empty(values.shape[:-1], dtype=torch.int64)
-                if index is None
-                else torch.empty_like(index)
-            )
+            index = _per_row(values, per_row, torch.int64) if index is None else empty_like(index)
             outputs.append(index)
     return outputs
+
+
+def _per_row(values: Tensor, sibling: Tensor | None, dtype: torch.dtype) -> Tensor:
+    if sibling is None:
+        return values.new_empty(values.shape[:-1], dtype=dtype)
+    return empty_like(sibling, dtype=dtype)
 
 
 def gate_args(gates: Gates, tail: str) -> tuple[tuple[object, ...], object]:

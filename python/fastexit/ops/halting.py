@@ -70,9 +70,9 @@ def halt(
         per_round = gates.values.dim()
         outputs = [x.movedim(-1, dim) if x.dim() == per_round else x for x in outputs]
     if threshold is None:
-        outputs.insert(4, None)
+        outputs = [*outputs[:4], None, *outputs[4:]]
     if uniform is None:
-        outputs.insert(5, None)
+        outputs = [*outputs[:5], None, *outputs[5:]]
     return HaltResult(*outputs)
 
 

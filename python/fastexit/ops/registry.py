@@ -119,7 +119,7 @@ def _apply(
         else:
             template.append(arg)
     call = _Call(run, reference, backward, tuple(template))
-    result = _Differentiable.apply(call, *tensors)
+    result = _Differentiable.apply(call, *tensors)  # type: ignore[no-untyped-call]
     return list(result) if call.returns_list else result
 
 

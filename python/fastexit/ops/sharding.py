@@ -91,7 +91,7 @@ def _run_on_local_rows(
         local: Tensor = tensor.to_local(grad_placements=of_grad)
         return local
 
-    local_args = []
+    local_args: list[Any] = []
     for position, arg in enumerate(args):
         if type(arg) is list:
             local_args.append([to_local(tensor, position) for tensor in arg])
