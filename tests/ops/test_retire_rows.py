@@ -2,6 +2,7 @@
 
 import pytest
 import torch
+from fastexit.ops.rows import RowMover
 from fastexit.reference import rows as reference
 
 retire_rows = torch.ops.fastexit.retire_rows
@@ -64,9 +65,10 @@ def test_views(backend):
     assert_matches_reference(live, 6, stop, SIZES["tight"])
 
 
-def test_a_slot_past_the_results_is_idle(backend):
+def test_the_kernel_leaves_a_slot_past_the_results_idle(backend):
+    """Only on a CPU does the op refuse it first."""
     finished, slots = [backend.tensor([0.0, 0.0])], backend.tensor([2, 1, 2**40])
-    retire_rows([backend.tensor([5.0, 6.0, 7.0])], finished, slots, None, -1, None, 0)
+    RowMover(finished, slots, None)([backend.tensor([5.0, 6.0, 7.0])], None, 3, -1, 0)
     assert finished[0].tolist() == [0, 6]
 
 
@@ -75,6 +77,17 @@ def test_registration():
     finished = [torch.zeros_like(x) for x in live[:2]]
     args = live, finished, torch.arange(6), stop, 4, torch.zeros(6, dtype=torch.int64), 1
     torch.library.opcheck(retire_rows.default, args, test_utils=("test_schema", "test_faketensor"))
+
+
+def test_autograd_sees_the_write():
+    weight, result = torch.ones(2, requires_grad=True), torch.zeros(2)
+    product = (weight * result).sum()
+    retire_rows([torch.ones(2)], [result], torch.arange(2), None, -1, None, 0)
+    with pytest.raises(RuntimeError, match="modified by an inplace operation"):
+        product.backward()
+
+
+SHARED = torch.ones(5, 2)
 
 
 @pytest.mark.parametrize(
@@ -93,6 +106,16 @@ def test_registration():
         ({"stop": torch.ones(4)}, "stop"),
         ({"stop": torch.ones(3, dtype=torch.bool)}, "stop"),
         ({"index": torch.arange(3)}, "index"),
+        ({"stop": torch.ones(5, dtype=torch.bool)}, r"stop must have shape \[4\]"),
+        ({"stop": torch.ones(4, 2, dtype=torch.bool)}, "stop must have one axis"),
+        ({"slots": torch.arange(1, 5)}, "below the 4 rows of finished, got 4"),
+        ({"slots": torch.arange(4, device="meta")}, "slots must be on cpu"),
+        ({"finished": [torch.ones(4, 2, device="meta")]}, "finished must be on cpu"),
+        ({"finished": [torch.ones(4, 2), torch.ones(4, 2)]}, "at most 1"),
+        ({"live": [torch.ones(4, 2, requires_grad=True)]}, "no gradient"),
+        ({"live": [SHARED[1:]], "finished": [SHARED[:4]]}, "share no memory"),
+        ({"live": [SHARED[:4]], "finished": [SHARED[1:]]}, "share no memory"),
+        ({"size": -2}, "at least -1"),
         ({"size": 5}, "slots"),
         ({"size": 2}, "more rows go on"),
     ],

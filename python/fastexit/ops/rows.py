@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from fastexit import _native
+from fastexit._core.checks import check_device
 from fastexit.ops.launch import launch
 from fastexit.ops.registry import define_op
 from fastexit.reference import rows as reference
@@ -109,15 +110,70 @@ def _run(
     index: Tensor | None,
     round_index: int,
 ) -> list[Tensor]:
-    if not live or not live[0].dim():
-        raise ValueError("live must hold at least one tensor, rows first")
-    move, rows = RowMover(finished, slots, index), live[0].shape[0]
+    rows = _check_shapes(live, finished, slots, stop, size, index)
+    move = RowMover(finished, slots, index)
+    if not rows:
+        return _allocate(live, finished, slots, stop, size, index, round_index)
+    if torch.is_grad_enabled() and any(tensor.requires_grad for tensor in live + finished):
+        raise ValueError("retire_rows carries no gradient, but live or finished requires one")
+    live = [tensor.contiguous() for tensor in live]
     if stop is not None:
         stop = stop.contiguous()
         _check_vector("stop", stop, torch.bool, rows, slots.device)
-    if not rows:
-        return _allocate(live, finished, slots, stop, size, index, round_index)
-    return move([tensor.contiguous() for tensor in live], stop, rows, size, round_index)
+    written = [*finished, slots] if index is None else [*finished, slots, index]
+    _check_apart(written, live if stop is None else [*live, stop])
+    capacity = finished[0].shape[0]
+    if slots.is_cpu and slots.numel() and (last := int(slots[:rows].max())) >= capacity:
+        raise ValueError(f"slots must be below the {capacity} rows of finished, got {last}")
+    torch.autograd.graph.increment_version(written)
+    return move(live, stop, rows, size, round_index)
+
+
+def _check_shapes(
+    live: list[Tensor],
+    finished: list[Tensor],
+    slots: Tensor,
+    stop: Tensor | None,
+    size: int,
+    index: Tensor | None,
+) -> int:
+    """Returns the rows. One meta tensor sends a whole call to the fake kernel, so it checks too."""
+    if not live or not live[0].dim():
+        raise ValueError("live must hold at least one tensor, rows first")
+    rows, device = live[0].shape[0], live[0].device
+    for position, tensor in enumerate(live):
+        if tensor.shape[:1] != (rows,):
+            raise ValueError(
+                f"tensor {position} of live must have shape [{rows}, ...], got {list(tensor.shape)}"
+            )
+    for name, tensors in (("live", live), ("finished", finished)):
+        for tensor in tensors:
+            check_device(name, tensor, device)
+    for name, vector in (("slots", slots), ("stop", stop), ("index", index)):
+        if vector is not None:
+            check_device(name, vector, device)
+            if vector.dim() != 1:
+                raise ValueError(f"{name} must have one axis, got {list(vector.shape)}")
+    if stop is not None and stop.shape[0] != rows:
+        raise ValueError(f"stop must have shape [{rows}], got {list(stop.shape)}")
+    if len(finished) > len(live):
+        raise ValueError(f"finished must hold at most {len(live)} tensors, got {len(finished)}")
+    if size < -1:
+        raise ValueError(f"size must be at least -1, got {size}")
+    if size > 0 and not rows:
+        raise ValueError(f"an empty batch has no row to pad {size} rows with")
+    return rows
+
+
+def _check_apart(written: list[Tensor], read: list[Tensor]) -> None:
+    """All are contiguous. Those that are only read may overlap each other."""
+    spans = [(x.data_ptr(), x.nbytes, k < len(written)) for k, x in enumerate(written + read)]
+    any_end = written_end = 0
+    for start, length, is_written in sorted(span for span in spans if span[1]):
+        if start < (any_end if is_written else written_end):
+            raise ValueError("finished, slots and index must share no memory with another argument")
+        any_end = max(any_end, start + length)
+        written_end = start + length if is_written else written_end
 
 
 def _allocate(
@@ -129,8 +185,7 @@ def _allocate(
     index: Tensor | None,
     round_index: int,
 ) -> list[Tensor]:
-    if size > 0 and not live[0].shape[0]:
-        raise ValueError(f"an empty batch has no row to pad {size} rows with")
+    _check_shapes(live, finished, slots, stop, size, index)
     return [tensor.new_empty(size, *tensor.shape[1:]) for tensor in live] if size >= 0 else []
 
 

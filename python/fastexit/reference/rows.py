@@ -18,7 +18,7 @@ def retire_rows(
     Args:
         live: The batch's tensors, rows first.
         finished: The results of the first few of them. Written in place.
-        slots: Each row's place among the results, or -1 for an idle row. Updated in place to
+        slots: Each row's own place among the results, or -1 for an idle row. Updated in place to
             describe the next batch; entries past its end mean nothing.
         stop: Which rows stop. None stops them all.
         size: The rows of the next batch: those that go on, in order, then idle copies of row 0.
