@@ -217,6 +217,7 @@ def test_a_state_that_changes_is_refused(change, message, shapes, grad):
         ({"state": torch.ones(())}, ValueError, "one row for each row"),
         ({"state": (torch.ones(3), torch.ones(2))}, ValueError, "tensor 1 of state"),
         ({"state": (torch.ones(3), [4, 5, 6])}, TypeError, "holds a int"),
+        ({"state": torch.eye(3).to_sparse()}, TypeError, "must be dense"),
         ({"policy": 0.5}, TypeError, "must be a policy"),
         ({"policy": policies.MostConfident()}, TypeError, "cannot run live"),
         ({"max_rounds": 0}, ValueError, "at least 1"),
@@ -289,6 +290,25 @@ def test_tensors_whose_bytes_are_not_their_values(disguise):
 
     run = fx.run_adaptive(step, gates, policy, ROUNDS)
     assert run.index.equal(policy.decide(fx.Signals(gate_logits=gates))) and run.state.equal(gates)
+
+
+@torch.no_grad()
+def test_zeros_that_have_no_memory():
+    def zeros(rows):
+        with torch.enable_grad():
+            x = torch.ones(rows, requires_grad=True)
+            (grad,) = torch.autograd.grad(x.sgn().sum(), x)
+        assert not grad.data_ptr()
+        return grad
+
+    def step(state, round_index):
+        return state, countdown(state[0], round_index)[1]
+
+    run = fx.run_adaptive(step, (torch.tensor([1, 0, 2]), zeros(3)), BELOW_ONE, 4)
+    assert run.index.tolist() == [1, 0, 2] and run.state[1].tolist() == [0, 0, 0]
+    signals, policy = fx.Signals(gate_logits=zeros(3)), policies.CdfThreshold(0.8)
+    run = fx.run_adaptive(lambda s, k: (s, signals), torch.ones(3), policy, 4)
+    assert run.index.tolist() == [2, 2, 2]
 
 
 @torch.no_grad()

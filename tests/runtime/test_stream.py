@@ -46,6 +46,15 @@ def test_rows_are_at_their_own_rounds(backend):
     assert seen == [[0, 0], [1, 0], [2, 0], [1]]
 
 
+def test_a_step_may_change_its_round_index():
+    def step(state, round_index):
+        round_index += 1
+        return countdown(state, round_index)
+
+    (run,) = fx.stream_adaptive(step, [torch.tensor([1, 2, 5])], BELOW_ONE, 6, batch_size=2)
+    assert run.index.tolist() == [0, 1, 4]
+
+
 def test_idle_rows_stay_within_max_rounds():
     def step(state, round_index):
         assert round_index.min() >= 0 and round_index.max() < 3

@@ -2,7 +2,8 @@
 
 A trip through the dispatcher costs several times what these kernels do on a small batch, in every
 round. The loop skips it only where it would have nothing to do: no autograd, mode, transform,
-tracer, tensor subclass or lazily negated view. Everything else goes through `torch.ops.fastexit`.
+tracer, tensor subclass, lazily negated view or tensor of zeros that has no memory (some gradients
+are). Everything else goes through `torch.ops.fastexit`.
 """
 
 import torch
@@ -33,7 +34,13 @@ def are_plain(tensors: list[Tensor], stop: Tensor | None = None) -> bool:
     if stop is not None and stop.device != tensors[0].device:
         return False
     for x in tensors if stop is None else (*tensors, stop):
-        if type(x) is not Tensor or x.is_neg() or x.is_conj() or not x.is_contiguous():
+        if (
+            type(x) is not Tensor
+            or x.is_neg()
+            or x.is_conj()
+            or x._is_zerotensor()
+            or not x.is_contiguous()
+        ):
             return False
     return True
 
@@ -60,6 +67,7 @@ class GateStepper:
             or gates.device != memory.device
             or gates.is_neg()
             or not rows
+            or not (gates_address := gates.data_ptr())
         ):
             return None
         if rows != self._rows:
@@ -71,7 +79,7 @@ class GateStepper:
         args = (
             self._rule,
             self._setting,
-            gates.data_ptr(),
+            gates_address,
             dtype,
             gates.stride()[0],
             rows,

@@ -84,6 +84,11 @@ def count_rows(name: str, tensors: Sequence[Tensor]) -> tuple[int, torch.device]
     """The rows that all of `tensors` have, and their device."""
     if not tensors:
         raise ValueError(f"{name} must hold at least one tensor, got none")
+    for position, tensor in enumerate(tensors):
+        if tensor.layout is not torch.strided or tensor.is_nested or tensor.is_quantized:
+            raise TypeError(
+                f"tensor {position} of {name} must be dense, got a sparse, nested or quantized one"
+            )
     rows, device = tensors[0].shape[0] if tensors[0].dim() else 0, tensors[0].device
     check_rows(name, tensors, rows, device)
     return rows, device

@@ -74,7 +74,9 @@ class Rounds:
 
     def run(self, rows: int, round_index: int | Tensor, is_last: bool | Tensor) -> Tensor | None:
         """Returns which rows exit. None stands for all of them."""
-        returned = self.step(self.state, round_index)
+        # A step written for an int may well say `round_index += 1`.
+        own_index = round_index.clone() if isinstance(round_index, Tensor) else round_index
+        returned = self.step(self.state, own_index)
         if type(returned) is not tuple or len(returned) != 2 or type(returned[1]) is not Signals:
             _check_returned(returned)
         self.state, signals = returned
