@@ -4,6 +4,7 @@ import json
 from dataclasses import replace
 
 import huggingface_hub
+import numpy as np
 import pytest
 import torch
 from fastexit.models import LoopedDecoder
@@ -139,6 +140,19 @@ def test_a_damaged_folder(tmp_path, file, change, message):
     path.write_bytes(change(path.read_bytes())) if change else path.unlink()
     with pytest.raises(ValueError if change else FileNotFoundError, match=message):
         LoopedDecoder.from_pretrained(tmp_path)
+
+
+@pytest.mark.parametrize("dtype", ["auto", torch.int8], ids=str)
+def test_a_dtype_that_is_not_a_float(dtype):
+    with pytest.raises(TypeError, match="dtype must be None or one of"):
+        LoopedDecoder.from_pretrained(TINY, dtype=dtype)
+
+
+def test_a_config_of_numpy_numbers_can_be_saved(tmp_path):
+    config = LoopedDecoder.from_pretrained(TINY).config
+    config = replace(config, layers=np.int64(1), rope_theta=np.float32(500))
+    LoopedDecoder(config).save_pretrained(tmp_path)
+    assert LoopedDecoder.from_pretrained(tmp_path).config == config
 
 
 def test_a_path_is_not_taken_for_a_hub_id(tmp_path):

@@ -115,6 +115,20 @@ def test_the_default_device_plays_no_part():
         assert model.generate(ids, 4, **options).tokens.equal(expected.tokens)
 
 
+def test_autocast_leaves_float64_alone():
+    model, ids = tiny_model(), torch.randint(64, (2, 3))
+    with torch.autocast("cpu"):
+        made = model.generate(ids, 4, policy=GATE)
+    assert made.tokens.equal(model.generate(ids, 4, policy=GATE).tokens)
+
+
+def test_a_norm_that_widens_as_under_cuda_autocast(monkeypatch):
+    model, ids = tiny_model().bfloat16(), torch.randint(64, (2, 3))
+    expected, norm = model.generate(ids, 4, policy=GATE), torch.nn.functional.rms_norm
+    monkeypatch.setattr(torch.nn.functional, "rms_norm", lambda *args: norm(*args).float())
+    assert model.generate(ids, 4, policy=GATE).tokens.equal(expected.tokens)
+
+
 def test_nothing_to_generate():
     model, ids = tiny_model(), torch.ones(2, 3, dtype=torch.int64)
     assert model.generate(ids, 0).tokens.equal(ids)
@@ -149,6 +163,9 @@ def test_hindsight_needs_every_round():
         ({"top_k": 5}, ValueError, "need a temperature"),
         ({"temperature": 1, "top_p": 0}, ValueError, "top_p"),
         ({"max_rounds": 0}, ValueError, "max_rounds"),
+        ({"max_rounds": 10**13}, ValueError, "max_rounds must be at most"),
+        ({"attention_mask": torch.tensor([[0, -10000]])}, ValueError, "only 0 and 1, got -10000"),
+        ({"attention_mask": torch.tensor([[1, 2]])}, ValueError, "only 0 and 1, got 2"),
     ],
 )
 def test_bad_arguments(change, error, message):

@@ -56,6 +56,17 @@ def test_a_cleared_row_starts_afresh(device):
     assert read(cache, 1, [0, 1], [1, 1], [2, 2], device) == [2, 5]
 
 
+@pytest.mark.parametrize("rule, expected", [("copy_exit", 4), ("skip", 2)])
+@pytest.mark.parametrize("together", [False, True])
+def test_a_position_that_is_written_again_forgets_its_old_token(device, together, rule, expected):
+    cache = make(rule, device)
+    read(cache, 0, [0], [0], [1], device)
+    read(cache, 1, [0], [0], [100], device)
+    for positions in [[0, 1]] if together else [[0], [1]]:
+        read(cache, 0, [0] * len(positions), positions, [6] * len(positions), device)
+    assert read(cache, 1, [0], [1], [2], device) == [expected]
+
+
 def test_share_first_holds_one_round():
     assert (
         make("share_first", rounds=4).nbytes * 4 == make("skip", rounds=4).nbytes == 2 * 4 * 9 * 4
@@ -91,3 +102,7 @@ def test_bad_entries():
         attend(-1, good, good, good)
     with pytest.raises(ValueError, match="rule must be one of"):
         make("shared")
+    with pytest.raises(TypeError, match="query must be a tensor"):
+        attend(0, None, good, good)
+    with pytest.raises(TypeError, match="dtype must be None or one of"):
+        make("skip", dtype=torch.int64)

@@ -58,11 +58,13 @@ class DecoderConfig:
         for field in fields(self):
             name, value = _both_names(field.name), getattr(self, field.name)
             if field.type is int:
-                as_count(name, value, 0 if field.default == 0 else 1)
-            elif field.type is float and not 0 < as_float(name, value) < inf:
-                raise ValueError(f"{name} must be positive and finite, got {value}")
-            elif field.type is bool and not isinstance(value, bool):
+                value = as_count(name, value, 0 if field.default == 0 else 1)
+            elif field.type is float:
+                if not 0 < (value := as_float(name, value)) < inf:
+                    raise ValueError(f"{name} must be positive and finite, got {value}")
+            elif not isinstance(value, bool):
                 raise TypeError(f"{name} must be true or false, got {value!r}")
+            object.__setattr__(self, field.name, value)  # JSON has no place for numpy's numbers.
         object.__setattr__(self, "kv_heads", self.kv_heads or self.heads)
         object.__setattr__(self, "head_dim", self.head_dim or self.hidden_size // self.heads)
         if self.heads % self.kv_heads:

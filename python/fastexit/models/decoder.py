@@ -17,6 +17,7 @@ from fastexit._core.checks import (
     check_dtype,
     check_values,
 )
+from fastexit._core.gates import MAX_ROUNDS
 from fastexit.models import checkpoint
 from fastexit.models.config import DecoderConfig
 from fastexit.models.generation import Decoding, Generation
@@ -26,7 +27,7 @@ from fastexit.models.passes import Pass, new_cache, observe_all
 from fastexit.models.sampling import Sampler
 from fastexit.models.trajectory import Recorder, Trajectory
 from fastexit.policies.base import Policy, as_policy
-from fastexit.runtime.arguments import as_count
+from fastexit.runtime.arguments import as_count, check_float_dtype
 from fastexit.runtime.cache import CACHE_RULES, CacheRule, KVCache
 from fastexit.runtime.packing import PackedTokens
 from fastexit.runtime.token_grid import DenseGrid, TokenGrid
@@ -80,6 +81,7 @@ class LoopedDecoder(nn.Module):
 
         Only config.json and safetensors files are read or downloaded: no code and no pickle.
         """
+        check_float_dtype(dtype)
         folder = checkpoint.find_folder(folder_or_hub_id, revision)
         config, weights = checkpoint.read_config(folder), checkpoint.read_weights(folder)
         if config.layers > len(weights):  # Before time goes into building that many.
@@ -238,9 +240,10 @@ class LoopedDecoder(nn.Module):
         rule = None if policy is None else as_policy("policy", policy)
         if rule is not None and cache_rule != "full":
             rule.start(0, self.lm_head.weight.device)  # One that chooses in hindsight refuses.
-        return rule, self.config.rounds if max_rounds is None else as_count(
-            "max_rounds", max_rounds
-        )
+        rounds = self.config.rounds if max_rounds is None else as_count("max_rounds", max_rounds)
+        if rounds > MAX_ROUNDS:
+            raise ValueError(f"max_rounds must be at most {MAX_ROUNDS}, got {rounds}")
+        return rule, rounds
 
     def _embed(self, ids: Tensor, mask: Tensor | None, new: int) -> tuple[PackedTokens, Tensor]:
         check_dtype("input_ids", as_tensor("input_ids", ids), (torch.int64, torch.int32))

@@ -23,6 +23,7 @@ from fastexit.runtime.cache import KVCache
 from fastexit.runtime.layout import Layout
 from fastexit.runtime.packing import PackedTokens
 from fastexit.runtime.rounds import check_stop
+from fastexit.runtime.token_grid import upload
 
 
 @pytree
@@ -109,7 +110,7 @@ class Decoding:
         attend = self.cache.attention(rounds, self._rows, self._positions)
         turns = rotary(self.config, self._positions, previous)
         self._hidden = state = self.stack.run_round(previous, turns, attend)
-        round_index = rounds.to(state.device)
+        round_index = upload(rounds, state.device)
         signals, self._logits = self.observe(state, previous, self._logits, round_index == 0)
         self._memory, stop = self.policy.step(self._memory, signals, round_index)
         check_stop(stop, len(rounds))

@@ -8,6 +8,7 @@ from torch.nn import functional
 
 from fastexit._core.checks import result_dtype
 from fastexit.models.config import DecoderConfig
+from fastexit.runtime.token_grid import upload
 
 
 class Attend(Protocol):
@@ -34,7 +35,7 @@ class Rotary(NamedTuple):
 def rotary(config: DecoderConfig, positions: Tensor, like: Tensor) -> Rotary:
     steps = torch.arange(0, config.head_dim, 2, dtype=result_dtype(like.dtype), device=like.device)
     frequencies = 1.0 / config.rope_theta ** (steps / config.head_dim)
-    angles = positions.to(like.device)[:, None, None] * frequencies
+    angles = upload(positions, like.device)[:, None, None] * frequencies
     cos, sin = angles.cos().to(like.dtype), angles.sin().to(like.dtype)
     return Rotary(torch.cat([cos, cos], -1), torch.cat([-sin, sin], -1))
 
@@ -80,7 +81,9 @@ class Norm(nn.RMSNorm):
 
     def forward(self, x: Tensor) -> Tensor:
         # Under autocast a sublayer's output is narrower than the weight, and would not be fused.
-        return super().forward(x.to(self.weight.dtype))
+        # CUDA's autocast also widens the result, and the states must keep the embedding's dtype.
+        dtype = self.weight.dtype
+        return super().forward(x.to(dtype)).to(dtype)
 
 
 class Layer(nn.Module):

@@ -39,6 +39,6 @@ class Observer:
             found |= vars(state_change(state, previous))
         if is_first is not False:
             for name in sorted(NEED_PREVIOUS_ROUND & found.keys()):
-                mask = torch.as_tensor(is_first, device=state.device)
+                mask = state.new_ones((), dtype=torch.bool) if is_first is True else is_first
                 found[name] = found[name].masked_fill(mask, torch.nan)
         return Signals(**found), logits

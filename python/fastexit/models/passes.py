@@ -24,6 +24,7 @@ def new_cache(
 ) -> KVCache:
     kind = like.device.type
     autocasts = torch.amp.is_autocast_available(kind) and torch.is_autocast_enabled(kind)
+    autocasts &= like.dtype is not torch.float64  # Autocast leaves that one alone.
     return KVCache(
         rule,
         rounds=rounds,

@@ -25,7 +25,7 @@ class Sampler:
         if self.top_k is not None:
             as_count("top_k", self.top_k)
         if not self.temperature and (self.top_k is not None or self.top_p < 1):
-            raise ValueError("top_k and top_p need a temperature above 0, which is greedy")
+            raise ValueError("top_k and top_p need a temperature above 0, since 0 is greedy")
 
     def __call__(self, logits: Tensor) -> Tensor:
         if not self.temperature:

@@ -3,7 +3,9 @@
 from collections.abc import Sequence
 from typing import Literal
 
-from fastexit._core.checks import as_int
+import torch
+
+from fastexit._core.checks import FLOAT_DTYPES, as_int
 
 Shapes = Literal["compact", "masked"] | Sequence[int]
 
@@ -15,9 +17,15 @@ def as_count(name: str, value: object, least: int = 1) -> int:
     return count
 
 
+def check_float_dtype(dtype: object) -> None:
+    if dtype is not None and not (isinstance(dtype, torch.dtype) and dtype in FLOAT_DTYPES):
+        expected = ", ".join(map(str, FLOAT_DTYPES))
+        raise TypeError(f"dtype must be None or one of {expected}, got {dtype!r}")
+
+
 def as_sizes(shapes: Shapes) -> list[int]:
     """The batch sizes that `shapes` lists, rising."""
-    if shapes in ("compact", "masked"):
+    if isinstance(shapes, str) and shapes in ("compact", "masked"):
         return []
     if isinstance(shapes, str) or not isinstance(shapes, Sequence) or not shapes:
         raise ValueError(

@@ -6,8 +6,8 @@ import torch
 from torch import Tensor
 
 from fastexit._core.checks import INTEGER_DTYPES, as_int, as_tensor, check_choice, check_dtype
-from fastexit.runtime.arguments import as_count
-from fastexit.runtime.token_grid import DenseGrid, TokenGrid, attend_to_nothing, attention
+from fastexit.runtime.arguments import as_count, check_float_dtype
+from fastexit.runtime.token_grid import DenseGrid, TokenGrid, attend_to_nothing, attention, upload
 
 CacheRule = Literal["full", "copy_exit", "skip", "share_first"]
 CACHE_RULES: tuple[str, ...] = get_args(CacheRule)
@@ -57,6 +57,7 @@ class KVCache:
     ) -> None:
         """`heads` counts those of the keys and values; queries may have a multiple of it."""
         check_choice("rule", rule, CACHE_RULES)
+        check_float_dtype(dtype)
         self.rule = rule
         self.rounds = as_count("rounds", rounds)
         self.batch = as_count("batch", batch, 0)
@@ -163,6 +164,9 @@ class CachedAttention:
                 cache._filled_bytes[plane * max_tokens + position] = True
                 writers.append(token)
                 targets.append(plane * heads * max_tokens + position)
+            # The position may have held another token, which ran more rounds than this one will.
+            for plane in range(row * slot_count + end, (row + 1) * slot_count):
+                cache._filled_bytes[plane * max_tokens + position] = False
         self._grid = DenseGrid(self._tokens, 1)
         self._plan_writes(writers, torch.tensor(targets, dtype=torch.int64, device="cpu"))
         slots = [0] * len(rows) if cache.rule == "share_first" else rounds
@@ -178,7 +182,9 @@ class CachedAttention:
         writes = torch.ge if cache.rule == "copy_exit" else torch.eq
         every_slot = torch.arange(slot_count, device="cpu")
         writers, slots = writes(every_slot, rounds[:, None]).nonzero().unbind(1)
-        cache._filled[rows[writers], slots, positions[writers]] = True
+        filled = cache._filled
+        filled[rows, :, positions] &= every_slot <= rounds[:, None]  # As when decoding.
+        filled[rows[writers], slots, positions[writers]] = True
         planes = rows[writers] * slot_count + slots
         self._plan_writes(writers, planes * heads * max_tokens + positions[writers])
 
@@ -194,9 +200,10 @@ class CachedAttention:
         """Under copy_exit an entry goes to the later slots too, until their rounds replace it."""
         self.needs_entries, self._writers = len(writers) > 0, None
         if self.needs_entries:
-            self._targets = (targets[:, None] + self._cache._head_offsets).view(-1).to(self._device)
+            targets = (targets[:, None] + self._cache._head_offsets).view(-1)
+            self._targets = upload(targets, self._device)
             if len(writers) != self._tokens:
-                self._writers = torch.as_tensor(writers, device=self._device)
+                self._writers = upload(torch.as_tensor(writers, device="cpu"), self._device)
 
     def _plan_reads(
         self, rows: list[int], slots: list[int], lengths: list[int], positions: Tensor
@@ -225,12 +232,13 @@ class CachedAttention:
         elif keys.is_cpu and heads * length * head_dim * keys.itemsize >= _GATHER_LIMIT:
             self._each = sequences
         else:
-            self._planes = torch.tensor(planes, device=self._device)
+            self._planes = upload(torch.tensor(planes, device="cpu"), self._device)
         if has_gaps or self._grid.longest > 1 or (not self._each and min(lengths) < length):
-            own = self._grid.spread(positions.to(self._device)[:, None, None])
+            # A copy, since the caller's own may be pinned, and may change during the upload.
+            own = self._grid.spread(upload(positions.clone(), self._device)[:, None, None])
             unseen = torch.arange(length, device=self._device) > own
             if has_gaps:
-                unseen |= ~cache._filled[rows, slots, :length].to(self._device)[:, None, None]
+                unseen |= ~upload(cache._filled[rows, slots, :length], self._device)[:, None, None]
             # Attention would otherwise make this from a boolean mask in every layer.
             self._mask = keys.new_zeros(unseen.shape).masked_fill_(unseen, -torch.inf)
 
@@ -266,7 +274,8 @@ class CachedAttention:
 
     def _check(self, query: Tensor, key: Tensor | None, value: Tensor | None, keys: Tensor) -> None:
         expected = tokens, heads, head_dim = self._tokens, keys.shape[2], keys.shape[4]
-        if query.dim() != 3 or query.shape[::2] != (tokens, head_dim) or query.shape[1] % heads:
+        shape = as_tensor("query", query).shape
+        if len(shape) != 3 or shape[::2] != (tokens, head_dim) or shape[1] % heads:
             raise ValueError(
                 f"query must have shape [{tokens}, a multiple of {heads}, {head_dim}], "
                 f"got {list(query.shape)}"

@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from fastexit._core.checks import INTEGER_DTYPES, as_tensor, check_device, check_dtype
+from fastexit._core.checks import INTEGER_DTYPES, as_tensor, check_device, check_dtype, check_values
 
 
 class PackedTokens:
@@ -27,6 +27,8 @@ class PackedTokens:
         check_device(name, mask, like.device)
         if mask.shape != self.shape:
             raise ValueError(f"{name} must have shape {list(self.shape)}, got {list(mask.shape)}")
+        if mask.dtype is not torch.bool:  # So would an integer one, or the ids of packed texts.
+            check_values(f"{name} must hold only 0 and 1", mask, lambda x: (x < 0) | (x > 1))
         mask = mask.bool()
         self.lengths = mask.sum(1)
         self.rows, self._columns = mask.nonzero().unbind(1)

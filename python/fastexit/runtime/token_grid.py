@@ -4,6 +4,11 @@ import torch
 from torch import Tensor
 
 
+def upload(values: Tensor, device: torch.device) -> Tensor:
+    """A blocking copy to a CUDA device would wait for all the work that is queued there."""
+    return values.to(device, non_blocking=device.type == "cuda")
+
+
 class TokenGrid:
     """Maps [tokens, heads, head_dim] to [sequences, heads, longest, head_dim] and back.
 
@@ -24,8 +29,8 @@ class TokenGrid:
         self._cells = self._places = None
         if len(rows) != len(self.rows) * self.longest:
             ranks = torch.arange(self.longest, device="cpu").minimum(self.counts[:, None] - 1)
-            self._cells = (self.starts[:, None] + ranks).flatten().to(device)
-            self._places = (sequence * self.longest + self.ranks).to(device)
+            self._cells = upload((self.starts[:, None] + ranks).flatten(), device)
+            self._places = upload(sequence * self.longest + self.ranks, device)
 
     def spread(self, packed: Tensor) -> Tensor:
         if self._cells is not None:
