@@ -125,3 +125,27 @@ def test_opcheck(name, device):
 def test_wrong_arguments(gates, memory, index, message):
     with pytest.raises((TypeError, ValueError), match=message):
         CdfThreshold(0.5).step(memory, fx.Signals(gate_logits=gates), index)
+
+
+@pytest.mark.parametrize("transformed", [False, True])
+@pytest.mark.parametrize(
+    ("name", "index", "indices", "min_rounds", "setting", "message"),
+    [
+        ("threshold_round", 0, None, 1, 0.0, r"threshold must be in \(0, 1\], got 0"),
+        ("threshold_round", 0, None, 1, nan, "got nan"),
+        ("act_round", 0, None, 1, 5.0, r"eps must be in \[0, 1\), got 5"),
+        ("sample_round", -5, None, 1, 0.0, "round_index must be at least 0, got -5"),
+        ("sample_round", 0, torch.tensor([0, -1]), 1, 0.0, r"at least 0, got -1 at \[1\]"),
+        ("act_round", 0, None, 0, 0.1, "min_rounds must be from 1"),
+        ("act_round", 0, None, 2**40, 0.1, "min_rounds must be from 1"),  # 0 as a C int.
+    ],
+)
+def test_the_op_checks_its_numbers(name, index, indices, min_rounds, setting, message, transformed):
+    memory = OPS[name].start(2)
+
+    def call(gates):
+        op = getattr(torch.ops.fastexit, name)
+        return op(gates, True, memory, index, indices, min_rounds, setting)
+
+    with pytest.raises(ValueError, match=message):
+        torch.vmap(call)(torch.zeros(1, 2)) if transformed else call(torch.zeros(2))

@@ -11,8 +11,8 @@ import torch
 from torch import Tensor
 
 from fastexit import _native
-from fastexit._core.checks import check_device, check_dtype
-from fastexit._core.gates import Gates, check_gate_values
+from fastexit._core.checks import check_device, check_dtype, check_values
+from fastexit._core.gates import MAX_ROUNDS, Gates, check_gate_values
 from fastexit.ops.launch import DTYPE_CODES, launch
 from fastexit.ops.registry import Backward, Implementation, define_op
 from fastexit.reference import gate_round as reference
@@ -53,6 +53,22 @@ def _check(gates: Tensor, memory: Tensor, width: int, indices: Tensor | None) ->
             )
 
 
+def _check_numbers(rule: int, index: int, min_rounds: int, setting: float) -> None:
+    if index < 0:
+        raise ValueError(f"round_index must be at least 0, got {index}")
+    if not 1 <= min_rounds <= MAX_ROUNDS:
+        raise ValueError(f"min_rounds must be from 1 to {MAX_ROUNDS}, got {min_rounds}")
+    if rule == THRESHOLD and not 0 < setting <= 1:
+        raise ValueError(f"the threshold must be in (0, 1], got {setting}")
+    if rule == ACT and not 0 <= setting < 1:
+        raise ValueError(f"ACT's eps must be in [0, 1), got {setting}")
+
+
+def _check_indices(indices: Tensor | None) -> None:
+    if indices is not None and indices.is_cpu:
+        check_values("round_index must be at least 0", indices, lambda index: index < 0)
+
+
 def _check_values(gates: Tensor, logits: bool) -> None:
     check_gate_values(Gates(gates, logits, 1, None, None, True))
 
@@ -73,6 +89,7 @@ def _define(
         min_rounds: int,
         setting: float,
     ) -> tuple[Tensor, Tensor]:
+        _check_numbers(rule, index, min_rounds, setting)
         shape, dtype = gates.shape, DTYPE_CODES.get(gates.dtype)
         if (
             dtype is None
@@ -83,6 +100,7 @@ def _define(
             or indices is not None
         ):
             _check(gates, memory, width, indices)
+            _check_indices(indices)
             indices = None if indices is None else indices.contiguous()
         memory = memory.contiguous()
         next_memory, stop = torch.empty_like(memory), torch.empty_like(gates, dtype=torch.bool)
@@ -121,6 +139,8 @@ def _define(
         setting: float,
     ) -> tuple[Tensor, Tensor]:
         _check(gates, memory, width, indices)
+        _check_numbers(rule, index, min_rounds, setting)
+        _check_indices(indices)
         if gates.is_cpu:
             _check_values(gates, logits)
         now = reference.Round(gates, logits, index if indices is None else indices, min_rounds)
