@@ -95,3 +95,20 @@ def test_a_wrong_file_is_refused_with_its_cause(tmp_path, spoil, message):
     spoil(tmp_path / "run")
     with pytest.raises(ValueError, match=f"run: .*{message}"):
         fx.Recording.load(tmp_path / "run")
+
+
+def test_a_saved_file_has_the_usual_permissions(tmp_path):
+    plain, saved = tmp_path / "plain", tmp_path / "saved"
+    plain.touch()
+    hard_rows(3).save(saved)
+    assert saved.stat().st_mode == plain.stat().st_mode
+    for path in (plain, saved):
+        path.chmod(0o640)
+    hard_rows(3).save(saved)
+    assert saved.stat().st_mode == plain.stat().st_mode
+
+
+def test_a_folder_is_not_a_file(tmp_path):
+    for attempt in (hard_rows(3).save, fx.Recording.load):
+        with pytest.raises((IsADirectoryError, PermissionError), match=tmp_path.name):
+            attempt(tmp_path)

@@ -4,6 +4,7 @@ import json
 from collections.abc import Callable, Iterable
 from dataclasses import KW_ONLY, dataclass
 from os import PathLike
+from pathlib import Path
 from typing import Any, TypeVar
 
 import torch
@@ -19,6 +20,7 @@ from fastexit._core.checks import (
     check_values,
 )
 from fastexit._core.signals import NAMES, Signals, present, recorded_like
+from fastexit.ops.sharding import is_dtensor
 from fastexit.policies.files import check_version, replacing
 
 FORMAT = "fastexit.recording"
@@ -60,6 +62,12 @@ class Recording:
 
     def __post_init__(self) -> None:
         like = recorded_like(self.signals)
+        for name, values in _tensors(self).items():
+            if is_dtensor(values):
+                raise TypeError(
+                    f"{name} must be a plain tensor, got a DTensor: give each rank's own rows, "
+                    "from to_local(), and pass group="
+                )
         rows = like.shape[:-1]
         if self.mask is not None:
             check_per_row("mask", as_tensor("mask", self.mask), rows, like.device, FLAG_DTYPES)
@@ -102,6 +110,7 @@ class Recording:
         """
         from safetensors import SafetensorError, safe_open
 
+        Path(path).open("rb").close()  # safetensors reports a folder as "No such device".
         try:
             with safe_open(path, "pt") as file:
                 found = _read_cache_rule(file.metadata() or {})

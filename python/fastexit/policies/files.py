@@ -26,11 +26,17 @@ def replacing(path: str | os.PathLike[str]) -> Iterator[Path]:
     target = Path(path).resolve()
     if not target.parent.is_dir():
         raise FileNotFoundError(f"cannot write {path}: there is no folder {target.parent}")
+    if target.is_dir():
+        raise IsADirectoryError(f"cannot write {path}: it is a folder")
     draft = target.with_name(f".{uuid4().hex}.tmp")
     try:
+        # What a plain write would leave. safetensors makes files that only their owner can read.
+        draft.touch()
+        mode = (target if target.exists() else draft).stat().st_mode
         yield draft
         with draft.open("rb+") as file:
             os.fsync(file.fileno())
+        draft.chmod(mode)
         draft.replace(target)
     finally:
         draft.unlink(missing_ok=True)
