@@ -162,3 +162,12 @@ def test_mistakes_are_named(changes, message):
     arguments = {"policy": p.Act(), "signals": EXAMPLE, "correct": EXAMPLE_CORRECT}
     with pytest.raises((TypeError, ValueError), match=message):
         fx.evaluate(**arguments | changes)
+
+
+def test_an_index_between_two_rounds_is_refused():
+    class Between(p.FixedDepth):
+        def decide(self, signals):
+            return super().decide(signals) + 0.5
+
+    with pytest.raises(TypeError, match=r"index from Between\(2\) must have one of the dtypes"):
+        fx.evaluate(Between(2), EXAMPLE, EXAMPLE_CORRECT)

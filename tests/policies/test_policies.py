@@ -23,6 +23,10 @@ class SecondSure:
         return {"sure": sure}, sure >= 2
 
 
+class Unwrapped(SecondSure):
+    needs = "confidence"
+
+
 def live_policies(min_rounds):
     kinds = [
         (p.CdfThreshold, 0.7),
@@ -130,6 +134,27 @@ def test_by_hand(policy, field, values, index):
     assert policy.decide(fx.Signals(**{field: torch.tensor(values)})) == index
 
 
+def test_a_subclass_is_decided_by_its_own_step():
+    class Never:
+        def step(self, memory, signals, round_index):
+            memory, stop = super().step(memory, signals, round_index)
+            return memory, torch.zeros_like(stop)
+
+    class Mixed(Never, p.CdfThreshold):
+        pass
+
+    class Later(p.CdfThreshold):
+        def step(self, memory, signals, round_index):
+            memory, stop = super().step(memory, signals, round_index)
+            return memory, stop & (round_index >= 2)
+
+    class Renamed(p.CdfThreshold):
+        pass
+
+    assert [kind(0.1).decide(EXAMPLE) for kind in (Mixed, Later, Renamed)] == [3, 2, 0]
+    assert Renamed.decide is p.CdfThreshold.decide
+
+
 def test_the_threshold_is_not_rounded_to_the_signal():
     confidence = torch.tensor([0.8984375, 1], dtype=torch.bfloat16)  # bfloat16's nearest to 0.9.
     assert p.ConfidenceAtLeast(0.9).decide(fx.Signals(confidence=confidence)) == 1
@@ -200,6 +225,12 @@ def test_hindsight_refuses_to_run_live(selector):
         (lambda: p.FixedDepth(0), "rounds must be from 1"),
         (lambda: p.Patience(1.5), "repeats must be an integer"),
         (lambda: p.Sampled(min_rounds=0), "min_rounds must be from 1"),
+        (lambda: p.Sampled(generator=3), "generator must be a torch.Generator"),
+        (lambda: p.AnyOf(SecondSure()).decide(EXAMPLE), "SecondSure needs confidence"),
+        (lambda: p.AnyOf(Unwrapped()).decide(EXAMPLE), "Unwrapped.needs must be a collection"),
+        (lambda: p.Act().step(None, EXAMPLE, 0), "memory must be a tensor"),
+        (lambda: p.FixedDepth(2).step((), EXAMPLE, 0), "memory must be a tensor"),
+        (lambda: p.GateAbove().step((), EXAMPLE, torch.ones(4).bool()), "round_index must have"),
         (lambda: p.AnyOf(), "at least one policy"),
         (lambda: p.AnyOf(p.Act), r"an instance, Act\(...\)"),
         (lambda: p.AllOf([p.Act()]), "got a list without needs, start, step"),

@@ -113,6 +113,11 @@ def _missing(signals: Signals, name: str, reader: object) -> ValueError:
 
 
 def check_needs(signals: Signals, needs: Iterable[str], reader: object) -> None:
+    if isinstance(needs, str):
+        raise TypeError(
+            f"{type(reader).__name__}.needs must be a collection, such as ({needs!r},), "
+            f"got the string {needs!r}"
+        )
     for name in sorted(needs):
         if name == GATE:
             read_gate(signals, reader)

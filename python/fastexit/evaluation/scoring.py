@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from fastexit._core.checks import INTEGER_DTYPES, as_tensor, check_dtype
 from fastexit._core.signals import Signals
 from fastexit.evaluation.intervals import (
     as_confidence,
@@ -41,6 +42,9 @@ def _exits(policy: Policy, rows: Recording) -> Tensor:
         mass = mass.nan_to_num()
         return mass / mass.sum(-1, keepdim=True)
     index = policy.decide(rows.signals)
+    check_dtype(
+        f"the index from {describe(policy)}", as_tensor("decide's index", index), INTEGER_DTYPES
+    )
     if index.shape != (count,) or ((index < 0) | (index >= rounds)).any():
         raise ValueError(
             f"{describe(policy)}'s decide must give one index from 0 to {rounds - 1} a row"

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from fastexit._core.checks import as_float, as_int
+from fastexit._core.checks import as_float, as_int, as_tensor, check_dtype
 from fastexit._core.gates import MAX_ROUNDS
 from fastexit._core.signals import Signals, check_needs, present, recorded_like
 
@@ -37,6 +37,17 @@ class Policy(ABC):
       int 0. NaN never stops a row.
     """
 
+    def __init_subclass__(cls, **options: Any) -> None:
+        super().__init_subclass__(**options)
+        # A built-in's fused `decide` knows nothing of a `start` or `step` that a user replaces.
+        for base in cls.__mro__:
+            if "decide" in vars(base) or base.__module__.startswith("fastexit."):
+                break
+            if vars(base).keys() & {"start", "step"}:
+                if cls.decide.__module__.startswith("fastexit."):
+                    cls.decide = Policy.decide  # type: ignore[method-assign]
+                break
+
     @property
     @abstractmethod
     def needs(self) -> Collection[str]:
@@ -57,7 +68,7 @@ class Policy(ABC):
     def decide(self, signals: Signals) -> Tensor:
         """The index [...] at which that loop would exit, for recorded signals [..., rounds]."""
         like = recorded_like(signals)
-        check_needs(signals, self.needs, self)
+        check_needs(signals, self.needs, self.inner if isinstance(self, Adapter) else self)
         rounds = like.shape[-1]
         rows = like.numel() // rounds
         flat = Signals(**{name: x.reshape(rows, rounds) for name, x in present(signals).items()})
@@ -86,7 +97,8 @@ class Adapter(Policy):
 
     @property
     def needs(self) -> Collection[str]:
-        return tuple(self.inner.needs)
+        needs: Collection[str] = self.inner.needs
+        return needs
 
     def start(self, rows: int, device: Device = None) -> Any:
         return self.inner.start(rows, device)
@@ -155,7 +167,7 @@ class Adaptive(Configured):
 
 def check_one_round(name: str, values: Tensor, round_index: int | Tensor, memory: Any = ()) -> None:
     """Broadcasting would hide any of these mistakes."""
-    if values.dim() != 1:
+    if as_tensor(name, values).dim() != 1:
         raise ValueError(f"one round's {name} must have shape [rows], got {list(values.shape)}")
     if isinstance(memory, Tensor) and memory.shape[0] != values.shape[0]:
         raise ValueError(
@@ -166,6 +178,8 @@ def check_one_round(name: str, values: Tensor, round_index: int | Tensor, memory
         return
     if not isinstance(round_index, Tensor):
         check_round_index(round_index)
+    elif round_index.dtype is not torch.int64:
+        check_dtype("round_index", round_index, (torch.int64,))
     elif round_index.shape != values.shape:
         raise ValueError(
             f"round_index must be an int or have shape {list(values.shape)}, "

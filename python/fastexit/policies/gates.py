@@ -6,6 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from fastexit._core.checks import as_tensor
 from fastexit._core.signals import GATE, Signals, read_gate, recorded_like
 from fastexit.ops import gate_round
 from fastexit.ops.halting import act, sample_exit, threshold_exit
@@ -51,7 +52,7 @@ class GateRule(Adaptive):
         else:
             index, indices = check_round_index(round_index), None
         result: tuple[Tensor, Tensor] = op(
-            gates, logits, memory, index, indices, self.min_rounds, setting
+            gates, logits, as_tensor("memory", memory), index, indices, self.min_rounds, setting
         )
         return result
 
@@ -90,6 +91,13 @@ class Sampled(GateRule):
     """
 
     generator: torch.Generator | None = field(default=None, kw_only=True, compare=False)
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if not isinstance(self.generator, torch.Generator | None):
+            raise TypeError(
+                f"generator must be a torch.Generator or None, got {type(self.generator).__name__}"
+            )
 
     def _draw(self, rows: int, device: torch.device) -> Tensor:
         if self.generator is None:
