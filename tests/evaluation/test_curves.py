@@ -68,12 +68,15 @@ def test_neighbouring_floats_are_told_apart():
 
 
 def test_enough_rows_for_blocks_and_threads(device):
-    rows = hard_rows(110_000, device=device)
+    rows = hard_rows(140_000, device=device)
     curve = fx.sweep(p.CdfThreshold, rows)
     assert len(curve) > 1 << 16
     for point in range(0, len(curve), len(curve) // 7):
         figures = curve.accuracy[point], curve.mean_rounds[point], curve.harm[point]
         assert figures == rerun(curve.policy(point), rows)
+    given = fx.sweep(p.CdfThreshold, rows, thresholds=curve.thresholds[::100])
+    for name in ("accuracy", "mean_rounds", "harm"):
+        assert torch.equal(getattr(given, name), getattr(curve, name)[::100])
 
 
 def test_counts(device):

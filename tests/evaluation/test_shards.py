@@ -5,6 +5,7 @@ import pytest
 import torch
 import torch.distributed as dist
 from fastexit import policies as p
+from torch.distributed.tensor import Shard, distribute_tensor, init_device_mesh
 
 from tests.evaluation.rows import hard_rows
 from tests.ranks import run_on_ranks
@@ -46,6 +47,8 @@ def test_uneven_and_empty_shards():
 def errors_on_shards(rank):
     rows, group, messages = hard_rows(5), dist.group.WORLD, []
     ruled = fx.Recording(rows.signals, rows.correct, cache_rule=["full", "skip"][rank])
+    gates = fx.Signals(**{["gate_probs", "gate_logits"][rank]: torch.rand(5, 5)})
+    spread = distribute_tensor(rows.correct, init_device_mesh("cpu", (2,)), [Shard(0)])
     for attempt in (
         lambda: fx.evaluate(p.Act(), rows.signals, rows.correct[rank:], group=group),
         lambda: fx.evaluate(p.Act(), ruled, group=group),
@@ -53,8 +56,12 @@ def errors_on_shards(rank):
         lambda: fx.calibrate(p.Act, hard_rows(5, rounds=3 + rank), group=group),
         lambda: fx.sweep(p.Act, rows, thresholds=[rank / 2], group=group),
         lambda: fx.sweep(p.Act, hard_rows(0), group=group),
+        lambda: fx.calibrate(p.Act, rows, max_mean_rounds=2 + rank, group=group),
+        lambda: fx.calibrate(p.Act, rows, max_accuracy_drop=rank, group=group),
+        lambda: fx.sweep(p.GateAbove, gates, rows.correct, thresholds=[0.5], group=group),
+        lambda: fx.evaluate(p.Act(), rows.signals, spread, group=group),
     ):
-        with pytest.raises((ValueError, RuntimeError)) as caught:
+        with pytest.raises((TypeError, ValueError, RuntimeError)) as caught:
             attempt()
         messages.append(str(caught.value))
     return messages
@@ -62,6 +69,7 @@ def errors_on_shards(rank):
 
 def test_a_mistake_on_one_rank_raises_on_both():
     causes = ["signals' shape", "'full' and 'skip'", "FixedDepth(2)", "on 4", "the same", "no rows"]
+    causes += ["max_mean_rounds=3", "below 1, got 1", "[gate_logits]", "to_local()"]
     for messages in run_on_ranks(errors_on_shards):
         for cause, message in zip(causes, messages, strict=True):
             assert cause in message

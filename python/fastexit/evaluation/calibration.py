@@ -1,6 +1,8 @@
 """Choosing a policy's setting on validation data."""
 
+from functools import partial
 from math import ceil, inf, isnan, log1p
+from typing import NamedTuple
 
 from torch import Tensor
 
@@ -9,8 +11,15 @@ from fastexit._core.signals import Signals
 from fastexit.evaluation.curves import Sweep, sweep
 from fastexit.evaluation.intervals import as_confidence, most_failures
 from fastexit.evaluation.recording import Recording
-from fastexit.evaluation.shards import Group
+from fastexit.evaluation.shards import Group, from_every_rank
 from fastexit.policies import Policy
+
+
+class Demand(NamedTuple):
+    max_mean_rounds: float
+    max_accuracy_drop: float | None
+    confidence: float | None
+
 
 # The points of a sweep come in order of falling rounds, so ties go to the last one.
 
@@ -57,6 +66,24 @@ def _cheapest_certified(curve: Sweep, allowed_drop: float, confidence: float) ->
     return int(passes.cumprod(0).sum()) - 1
 
 
+def _as_demand(
+    max_mean_rounds: float | None, max_accuracy_drop: float | None, confidence: float | None
+) -> Demand:
+    if max_mean_rounds is not None and max_accuracy_drop is not None:
+        raise TypeError("give at most one of max_mean_rounds= and max_accuracy_drop=, got both")
+    budget = inf if max_mean_rounds is None else as_float("max_mean_rounds", max_mean_rounds)
+    if isnan(budget):
+        raise ValueError("max_mean_rounds must be a number, got nan")
+    drop = None if max_accuracy_drop is None else as_float("max_accuracy_drop", max_accuracy_drop)
+    if drop is not None and not -1 <= drop < 1:
+        raise ValueError(f"max_accuracy_drop must be a share of the rows, below 1, got {drop}")
+    if confidence is not None:
+        confidence = as_confidence(confidence)
+        if drop is None or drop <= 0:
+            raise ValueError(f"confidence= needs a max_accuracy_drop above 0, got {drop}")
+    return Demand(budget, drop, confidence)
+
+
 def calibrate(
     kind: type[Policy],
     signals: Signals | Recording,
@@ -85,18 +112,16 @@ def calibrate(
     >>> calibrate(FixedDepth, signals, torch.tensor([False, True, True, False]))
     FixedDepth(2)
     """
-    if max_mean_rounds is not None and max_accuracy_drop is not None:
-        raise TypeError("give at most one of max_mean_rounds= and max_accuracy_drop=, got both")
-    budget = inf if max_mean_rounds is None else as_float("max_mean_rounds", max_mean_rounds)
-    if isnan(budget):
-        raise ValueError("max_mean_rounds must be a number, got nan")
-    drop = None if max_accuracy_drop is None else as_float("max_accuracy_drop", max_accuracy_drop)
-    if drop is not None and not -1 <= drop < 1:
-        raise ValueError(f"max_accuracy_drop must be a share of the rows, below 1, got {drop}")
-    if confidence is not None:
-        confidence = as_confidence(confidence)
-        if drop is None or drop <= 0:
-            raise ValueError(f"confidence= needs a max_accuracy_drop above 0, got {drop}")
+    # Checked together, or a rank would wait for one that raised, or deploy another policy.
+    read = partial(_as_demand, max_mean_rounds, max_accuracy_drop, confidence)
+    demands = from_every_rank(group, read)
+    for rank, demand in enumerate(demands):
+        if demand != demands[0]:
+            raise ValueError(
+                f"every rank must ask the same, but rank 0 has {demands[0]} "
+                f"and rank {rank} has {demand}"
+            )
+    budget, drop, confidence = demands[0]
 
     curve = sweep(kind, signals, correct, mask, min_rounds=min_rounds, group=group)
     if drop is None:

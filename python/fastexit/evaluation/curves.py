@@ -9,17 +9,20 @@ from collections.abc import Callable, Iterable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
 from functools import partial
+from itertools import pairwise
 from math import inf
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
-from fastexit._core.signals import Signals, recorded_like
+from fastexit._core.signals import Signals, present, recorded_like
 from fastexit.evaluation.dials import Dial, dial_for, make_policy
 from fastexit.evaluation.recording import Recording, as_rows
 from fastexit.evaluation.shards import Extent, Group, from_every_rank, from_every_shard
 from fastexit.policies import Policy
+
+BLOCK_VALUES = 1 << 19
 
 
 @dataclass(frozen=True, eq=False)
@@ -48,11 +51,11 @@ class Sweep:
 
 
 def _sorted(values: Tensor, chosen: Tensor | None = None) -> Tensor:
-    """On the CPU, with NaN last. Without `chosen`, it may overwrite `values`."""
+    """On the CPU, with NaN last."""
     if not values.is_cpu:
         return (values if chosen is None else values[chosen]).sort().values.cpu()
     # NumPy selects without branches and sorts with SIMD, each several times faster than torch.
-    array = values.numpy() if chosen is None else values.numpy().compress(chosen.numpy())
+    array = values.numpy().copy() if chosen is None else values.numpy().compress(chosen.numpy())
     array.sort()
     return torch.from_numpy(array)
 
@@ -64,25 +67,33 @@ def _count_within(keys: Tensor, limits: Tensor) -> Tensor:
 
 
 def _map(work: Tensor, function: Callable[..., Tensor], *arguments: Iterable[Any]) -> list[Tensor]:
-    """In threads if `work` is long, since NumPy uses one core a call and releases the GIL."""
-    if not work.is_cpu or len(work) < 1 << 16:
+    """In threads if `work` is large, since NumPy uses one core a call and releases the GIL."""
+    if not work.is_cpu or work.numel() <= BLOCK_VALUES:
         return list(map(function, *arguments))
     with ThreadPoolExecutor(torch.get_num_threads()) as pool:
         return list(pool.map(function, *arguments))
 
 
-def _least_so_far(dial: Dial, signals: Signals) -> Tensor:
-    """[rounds - 1, rows]: the least key up to each round, or NaN while there is none."""
-    like = recorded_like(signals)
+def _blocks(like: Tensor, least_rows: int = 1) -> list[slice]:
+    """A CPU takes a block of rows at a time, so that the temporaries stay in its cache."""
     rows, rounds = like.shape
-    # Reading no rows gives the dtype, and names a missing signal on an empty shard too.
-    least = dial.keys(signals[:0]).new_full((rounds - 1, rows), torch.nan)
-    # A CPU takes a block at a time, so that the temporaries stay in its cache.
-    size = max(1 << 12, (1 << 19) // rounds) if like.is_cpu else max(rows, 1)
-    for start in range(0, rows, size):
-        keys, block = dial.keys(signals[start : start + size]), least[:, start : start + size]
-        for k in range(dial.first_index, rounds - 1):
-            torch.fmin(block[max(k - 1, 0)], keys[:, k], out=block[k])
+    size = max(1 << 12, BLOCK_VALUES // rounds, least_rows) if like.is_cpu else max(rows, 1)
+    return [slice(start, start + size) for start in range(0, rows, size)]
+
+
+def _least_so_far(dial: Dial, signals: Signals, dtype: torch.dtype) -> Tensor:
+    """[rounds - 1, rows]: the least key up to each round, or NaN while there is none."""
+    import numpy
+
+    like = recorded_like(signals)
+    least = like.new_empty(like.shape[1] - 1, len(like), dtype=dtype)
+    for part in _blocks(like):
+        least[:, part] = dial.keys(signals[part]).T
+    least[: dial.first_index] = torch.nan
+    # Only NumPy's has SIMD on the CPU.
+    fmin: Any = numpy.fmin if least.is_cpu else torch.fmin
+    for before, now in pairwise(least.numpy() if least.is_cpu else least):
+        fmin(before, now, out=now)
     return least
 
 
@@ -98,20 +109,29 @@ class Swaps(NamedTuple):
     losing: Tensor
 
     @staticmethod
-    def of(dial: Dial, signals: Signals, right: Tensor) -> "Swaps":
-        """`right` is [rounds, rows]."""
-        keys = _least_so_far(dial, signals)
-        breaks, mends, final = right[1:] & ~right[:-1], right[:-1] & ~right[1:], right[-1]
+    def of(keys: Tensor, right: Tensor) -> "Swaps":
+        """`keys` is what `_least_so_far` gives, and `right` is [rounds, rows]."""
+        # In each of `_map`'s threads, torch would start threads of its own.
+        flags: Any = right.numpy() if right.is_cpu else right
+        breaks, mends, final = flags[1:] > flags[:-1], flags[:-1] > flags[1:], flags[-1]
         classes = breaks & final, mends & final, mends & ~final, breaks & ~final
-        keys = keys.flatten()
-        values, chosen = [keys.clone(), *[keys] * 4], [None, *(x.flatten() for x in classes)]
-        return Swaps(*_map(keys, _sorted, values, chosen))
+        chosen = [torch.as_tensor(x, device=keys.device).flatten() for x in classes]
+        return Swaps(*_map(keys, partial(_sorted, keys.flatten()), [None, *chosen]))
 
     def counts(self, limits: Tensor) -> Tensor:
         """Against full depth: the rounds saved, the rows harmed and the rows rescued."""
         search = partial(_count_within, limits=limits)
         saved, harmed, spared, rescued, lost = _map(limits, search, self)
         return torch.stack([saved, harmed.sub_(spared), rescued.sub_(lost)])
+
+
+def _counts_by_block(dial: Dial, signals: Signals, right: Tensor, limits: Tensor) -> Tensor:
+    """Counts add up, so with the limits known beforehand each block is sorted by itself."""
+    # With fewer rows than limits in a block, the searches would outweigh the sorts.
+    parts = _blocks(right.T, len(limits))
+    keys = [_least_so_far(dial, signals[part], limits.dtype) for part in parts]
+    counts = _map(right, lambda x, part: Swaps.of(x, right[:, part]).counts(limits), keys, parts)
+    return sum(counts, limits.new_zeros(3, len(limits), dtype=torch.int64))
 
 
 def _candidates(dial: Dial, shards: Sequence[Tensor]) -> Tensor:
@@ -170,29 +190,36 @@ def sweep(
     ([4.0, 3.0, 2.0, 1.0], [0.0, 1.0, 1.0, 0.0])
     """
     dial: Dial
-    swaps: Swaps
+    dtype: torch.dtype
+    count: Callable[[Tensor], Tensor]
 
     def on_this_shard() -> tuple[Extent, tuple[int, int, Tensor]]:
-        nonlocal dial, swaps
+        nonlocal dial, dtype, count
         rows = as_rows(signals, correct, mask)
         dial = dial_for(kind, min_rounds, rows.signals)
         right = rows.correct.T.contiguous()
-        swaps = Swaps.of(dial, rows.signals, right)
-        request = f"{kind.__name__} from round {min_rounds} in {swaps.every.dtype}"
+        # Reading no rows gives the dtype, and names a missing signal on an empty shard too.
+        dtype = dial.keys(rows.signals[:0]).dtype
+        fields = ", ".join(
+            x for x in present(rows.signals) if x.startswith(tuple(dial.probe.needs))
+        )
+        request = f"{kind.__name__} from round {min_rounds} on [{fields}] in {dtype}"
         if thresholds is None:
+            swaps = Swaps.of(_least_so_far(dial, rows.signals, dtype), right)
+            count = swaps.counts
             known = _count_within(swaps.every, swaps.every.new_tensor([inf]))
             points = swaps.every[: int(known)].unique_consecutive()
         else:
+            count = partial(_counts_by_block, dial, rows.signals, right)
             points = _as_settings(thresholds, dial, lambda x: make_policy(kind, x, min_rounds))
             request += f" at thresholds with hash {hash(tuple(points.tolist()))}"
-        final, ever = (int(x.count_nonzero()) for x in (right[-1], right.byte().amax(0)))
+        final, ever = (int(x.count_nonzero()) for x in (right[-1], right.view(torch.uint8).amax(0)))
         return Extent.of(rows, request), (final, ever, points)
 
     extent, parts = from_every_shard(group, on_this_shard)
     final, ever, points = zip(*parts, strict=True)
     settings = _candidates(dial, points) if thresholds is None else points[0]
-    limits = dial.limits(settings, swaps.every.dtype)
-    counts = from_every_rank(group, lambda: swaps.counts(limits))
+    counts = from_every_rank(group, partial(count, dial.limits(settings, dtype)))
     saved, harmed, rescued = sum(counts[1:], counts[0]).double()
     return Sweep(
         kind=kind,
