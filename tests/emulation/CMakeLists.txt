@@ -6,6 +6,8 @@ project(fastexit_emulation LANGUAGES CXX)
 add_compile_options(-O1 -g1 -fsanitize=address,alignment,bounds -fno-sanitize-recover=all
   -fno-sanitize-address-use-after-scope -Wno-unknown-pragmas -fno-strict-aliasing
   "$<$<CXX_COMPILER_ID:GNU>:--param=asan-instrumentation-with-call-threshold=0>")
+# Forced inlining would make every scan one huge function, which takes minutes to instrument.
+add_compile_definitions(always_inline=)
 add_link_options(-fsanitize=address,alignment,bounds)
 include(../../cmake/Kernels.cmake)
 

@@ -90,7 +90,7 @@ def test_gradcheck(device, kind, tail, learned_prior):
     gates = make_gates(kind, (2, 4), torch.float64, device).requires_grad_()
     prior = geometric_prior(0.3, 4, dtype=torch.float64, device=device)
     inputs = torch.rand_like(gates).requires_grad_(), gates, prior.requires_grad_(learned_prior)
-    assert torch.autograd.gradcheck(loss, inputs, check_forward_ad=True)
+    assert torch.autograd.gradcheck(loss, inputs, check_forward_ad=True, check_batched_grad=True)
     assert torch.autograd.gradgradcheck(loss, inputs, fast_mode=True)
 
 
@@ -179,6 +179,7 @@ def test_the_sum_does_not_depend_on_the_threads(backend):
         ({"prior_weight": 0.1}, ValueError, "needs a prior="),
         ({"prior": torch.ones(4)}, ValueError, r"one probability a round, shape \[3\]"),
         ({"prior": -torch.ones(3), "prior_weight": 1}, ValueError, r"prior must be in \[0, 1\]"),
+        ({"prior": torch.ones(3), "prior_weight": 1}, ValueError, "sum to at most 1, got 3"),
         ({"round_cost": nan}, ValueError, "round_cost must be finite"),
         ({"mask": torch.ones(3)}, ValueError, "mask must have one value a row"),
         ({"mask": torch.tensor([1, -100])}, ValueError, "only 0 and 1, got -100"),
@@ -200,3 +201,16 @@ def test_geometric_prior():
     for arguments, message in [((0, 4), "rate"), ((0.5, 0), "rounds"), ((0.5, 5000), "underflows")]:
         with pytest.raises(ValueError, match=message):
             geometric_prior(*arguments)
+
+
+def test_tensor_weights_anneal_in_one_compiled_graph(device):
+    z, losses = torch.randn(2, 5, 4, device=device)
+    options = {"logits": z, "prior": geometric_prior(0.2, 4, device=device), "round_cost": 0.1}
+
+    def loss(weight):
+        return expected_loss(losses, exit_entropy_weight=weight, prior_weight=2 * weight, **options)
+
+    compiled = torch.compile(loss, fullgraph=True, backend="eager")
+    with torch._dynamo.config.patch(error_on_recompile=True):
+        for weight in (0.1, 0.05):
+            assert_close(compiled(torch.tensor(weight)), loss(weight))

@@ -107,5 +107,7 @@ def test_bad_input():
         gate_loss(z, logits=z, label="later")
     with pytest.raises(ValueError, match=r"index must be from 0 to 2, got 3 at \[1\]"):
         reinforce_loss(z, torch.tensor([0, 3]), logits=z)
+    with pytest.raises(ValueError, match=r"a round that has exit mass, got 2 at \[1\]"):
+        reinforce_loss(z, torch.tensor([0, 2]), logits=z, max_rounds=2)
     with pytest.raises(ValueError, match="losses must have one value a row"):
         reinforce_loss(z[0], torch.tensor([0, 1]), logits=z)

@@ -92,6 +92,9 @@ def other_placements(rank):
     mesh, whole = init_device_mesh("cpu", (2,)), make_inputs(3)
     z, states = (distribute_tensor(whole[name], mesh, [Shard(0)]) for name in ("z", "states"))
 
+    gathered = fx.exit_mass(logits=z, dim=0).flatten()
+    assert_close(gathered.full_tensor(), fx.exit_mass(logits=whole["z"], dim=0).flatten())
+
     halves = DTensor.from_local(whole["z"] / 2, mesh, [Partial()])
     assert_close(fx.exit_mass(logits=halves).full_tensor(), fx.exit_mass(logits=whole["z"]))
 

@@ -146,7 +146,7 @@ def test_negated_view(z):
     assert negated.is_neg()
     assert_close(with_gradient(everything, negated), expected(-z))
     with torch.inference_mode():
-        assert_close(everything(negated), expected(-z)[:2])
+        assert_close(everything(negated), everything(-z))
 
 
 def test_autocast_changes_nothing(z):

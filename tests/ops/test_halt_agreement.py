@@ -88,7 +88,10 @@ def test_outputs_and_gradients_match_the_reference(backend, path, kind):
             found["act_remainder"].double(), wanted["act_remainder"], 0, tolerance
         )
         assert grad.dtype == dtype
-        assert_rows_close(grad, wanted_grad, 4 * tolerance, floor=1)
+        # Renormalizing divides the rounding of a sum over the rounds by the row's total mass.
+        total = fx.reference.halt(**{kind: gates}, **options | {"tail": "drop"}).cdf[:, -1:]
+        magnified = kind == "probs" and options["tail"] == "renormalize"
+        assert_rows_close(grad, wanted_grad, 4 * tolerance, floor=1 / total if magnified else 1)
 
 
 @pytest.mark.parametrize("kind", KINDS)
@@ -167,7 +170,7 @@ def test_the_rounds_axis_stays_where_it_was(backend, dim):
 
 def test_outputs_keep_a_rounds_first_layout(backend):
     gates = rounds_first(make_gates("logits", (3, 5, 4), device=backend.device))
-    assert fx.exit_mass(logits=gates).stride() == gates.stride()
+    assert fx.exit_mass(logits=gates.requires_grad_()).mul_(2).stride() == gates.stride()
 
 
 def test_odd_gradients(backend):

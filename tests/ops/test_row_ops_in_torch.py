@@ -172,7 +172,7 @@ ROW = S[:, 0]
         ("mix_states", (S.to_sparse(), W), TypeError, "states must be a dense tensor"),
         ("mix_states", (S[:, :0], W[:, :0]), ValueError, "1 to 65536 rounds, got 0"),
         ("mix_states", ([ROW, ROW, ROW[:1]], W), ValueError, r"states\[2\].*got \[1, 4\]"),
-        ("mix_states", ([ROW, ROW.half(), ROW], W), TypeError, r"states\[1\].*float16"),
+        ("mix_states", ([ROW, ROW.long(), ROW], W), TypeError, r"states\[1\].*int64"),
         ("mix_states", ([ROW, ROW.to("meta"), ROW], W), ValueError, "must be on cpu"),
         ("mix_states", (S, [0.5] * 3), TypeError, "weights must be a tensor, got list"),
         ("mix_states", (S, W.long()), TypeError, "weights must have one of the dtypes"),

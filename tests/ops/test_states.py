@@ -242,3 +242,9 @@ def test_result_past_32_bits(device, op):
     chooser = torch.ones(rows, 1) if op in MIXES else torch.zeros(rows, dtype=torch.int64)
     result = getattr(fx, op)(states, chooser.to(device))
     assert result[:, -1].eq(1).all()
+
+
+def test_a_list_of_mixed_dtypes_is_promoted(ops):
+    states = [ops.tensor([1.0]), ops.tensor([3.0], torch.bfloat16)]
+    mixed = ops.mix_states(states, ops.tensor([0.5, 0.5]))
+    assert (mixed.item(), mixed.dtype) == (2, torch.float32)

@@ -67,7 +67,7 @@ def check_per_row(
     check_device(name, tensor, device)
     if tensor.dim() and (
         tensor.dim() != len(rows)
-        or any(size != 1 and size != full for size, full in zip(tensor.shape, rows, strict=True))
+        or any(size != full and size != 1 for size, full in zip(tensor.shape, rows, strict=True))
     ):
         raise ValueError(
             f"{name} must have one value a row, shape {list(rows)} (an axis may be 1), "

@@ -1,5 +1,6 @@
 """The arguments of the losses: how they are given, what makes them wrong, and their reduction."""
 
+from collections.abc import Callable
 from math import isfinite
 from typing import Literal, NamedTuple
 
@@ -21,6 +22,10 @@ from fastexit._core.gates import Gates, check_gates
 
 LossTail = Literal["force", "renormalize"]
 Reduction = Literal["mean", "sum", "none"]
+
+
+# A little over 1, for a prior that was rounded to 16 bits.
+MAX_PRIOR_SUM = 1.01
 
 
 class Objective(NamedTuple):
@@ -66,33 +71,52 @@ def parse_mask(mask: Tensor | None, gates: Gates) -> Tensor | None:
     return mask.bool()
 
 
-def parse_objective(
+def parse_weight(name: str, weight: float | Tensor) -> float | Tensor:
+    if not isinstance(weight, Tensor):
+        return as_float(name, weight)
+    if weight.dim():
+        raise ValueError(f"{name} must be a number or a scalar tensor, got {list(weight.shape)}")
+    return weight
+
+
+def run_objective(
+    run: Callable[[Gates, Objective, bool], list[Tensor]],
     gates: Gates,
     dim: int,
     losses: Tensor,
     tail: str,
-    exit_entropy_weight: float,
     prior: Tensor | None,
-    prior_weight: float,
-    round_cost: float,
     mask: Tensor | None,
-) -> tuple[Gates, Objective]:
+    reduction: str,
+    **weights: float | Tensor,
+) -> Tensor:
+    """The loss is linear in its weights, so one that is a tensor scales a pass of its own."""
     check_loss_tail(tail)
-    losses, values = parse_losses(losses, gates, dim), gates.values
+    losses, values, summed = parse_losses(losses, gates, dim), gates.values, is_summed(reduction)
     if (losses.dtype is torch.float64) != (values.dtype is torch.float64):
         check_dtype(gates.name, values)
         gates, losses = gates._replace(values=values.double()), losses.double()
-    if prior is not None and as_tensor("prior", prior).is_cpu:
+    if prior is not None and as_tensor("prior", prior).device != values.device and prior.is_cpu:
         prior = prior.to(values.device, non_blocking=True)
-    return gates, Objective(
-        losses,
-        tail,
-        as_float("exit_entropy_weight", exit_entropy_weight),
-        prior,
-        as_float("prior_weight", prior_weight),
-        as_float("round_cost", round_cost),
-        parse_mask(mask, gates),
+    mask = parse_mask(mask, gates)
+
+    def run_with(
+        losses: Tensor,
+        exit_entropy_weight: float = 0.0,
+        prior_weight: float = 0.0,
+        round_cost: float = 0.0,
+    ) -> list[Tensor]:
+        terms = Objective(losses, tail, exit_entropy_weight, prior, prior_weight, round_cost, mask)
+        return run(gates, terms, summed)
+
+    parsed = {name: parse_weight(name, weight) for name, weight in weights.items()}
+    total, *count = run_with(
+        losses, **{k: w for k, w in parsed.items() if not isinstance(w, Tensor)}
     )
+    for name, weight in parsed.items():
+        if isinstance(weight, Tensor):
+            total = total + weight * run_with(torch.zeros_like(losses), **{name: 1.0})[0]
+    return reduced([total, *count], reduction)
 
 
 def check_loss_tail(tail: str) -> None:
@@ -138,6 +162,7 @@ def check_objective(gates: Gates, objective: Objective) -> None:
 def check_prior_values(prior: Tensor | None) -> None:
     if prior is not None:
         check_values("prior must be in [0, 1]", prior, lambda p: ~((p >= 0) & (p <= 1)))
+        check_values("prior must sum to at most 1", prior.sum(), lambda x: x > MAX_PRIOR_SUM)
 
 
 def masked_rows(row_losses: Tensor, mask: Tensor | None, summed: bool) -> list[Tensor]:

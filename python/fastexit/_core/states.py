@@ -41,11 +41,22 @@ class States(NamedTuple):
         return self.tensors[0].unbind(-2) if self.stacked else self.tensors
 
 
+def _promote_all(tensors: list[Tensor]) -> list[Tensor]:
+    """Under autocast, the first state is often float32 and the later ones are not."""
+    if all(tensor.dtype is tensors[0].dtype for tensor in tensors):
+        return tensors
+    dtype = tensors[0].dtype
+    for place, tensor in enumerate(tensors):
+        check_dtype(f"states[{place}]", tensor)
+        dtype = torch.promote_types(dtype, tensor.dtype)
+    return [tensor.to(dtype) for tensor in tensors]
+
+
 def parse_states(states: Tensor | Sequence[Tensor], dim: int) -> States:
     if isinstance(states, Tensor):
         parsed = States([states], True)
     elif isinstance(states, (list, tuple)):
-        parsed = States([as_tensor("each of states", state) for state in states], False)
+        parsed = States(_promote_all([as_tensor("each of states", x) for x in states]), False)
     else:
         raise TypeError(
             f"states must be a tensor or a list of tensors, got {type(states).__name__}"

@@ -6,9 +6,19 @@ import torch
 from torch import Tensor
 
 from fastexit._core.checks import as_float, as_int, check_choice
-from fastexit._core.gates import MAX_ROUNDS, TAILS, Tail, parse_gates
-from fastexit._core.objective import LossTail, Reduction, is_summed, parse_objective, reduced
+from fastexit._core.gates import MAX_ROUNDS, TAILS, Gates, Tail, parse_gates
+from fastexit._core.objective import (
+    LossTail,
+    Objective,
+    Reduction,
+    run_objective,
+)
 from fastexit.ops import loss_ops
+
+
+def _run_op(gates: Gates, objective: Objective, summed: bool) -> list[Tensor]:
+    outputs: list[Tensor] = loss_ops.expected_loss(*gates, *objective, summed)
+    return outputs
 
 
 def expected_loss(
@@ -16,10 +26,10 @@ def expected_loss(
     *,
     probs: Tensor | None = None,
     logits: Tensor | None = None,
-    exit_entropy_weight: float = 0.0,
+    exit_entropy_weight: float | Tensor = 0.0,
     prior: Tensor | None = None,
-    prior_weight: float = 0.0,
-    round_cost: float = 0.0,
+    prior_weight: float | Tensor = 0.0,
+    round_cost: float | Tensor = 0.0,
     mask: Tensor | None = None,
     reduction: Reduction = "mean",
     tail: LossTail = "force",
@@ -36,8 +46,10 @@ def expected_loss(
     Args:
         losses: The task loss of each round, shaped as the gates. In a round without mass, a loss
             that is not finite counts as 0.
-        prior: Probabilities, [rounds]. `max_rounds` cuts and renormalizes it; otherwise it is used
-            as given.
+        exit_entropy_weight: Like the other two weights, a float or a scalar tensor. A tensor costs
+            one more pass, and can change without making torch.compile recompile.
+        prior: Probabilities, [rounds]. A `max_rounds` below that cuts and renormalizes it;
+            otherwise it is used as given.
         mask: True or 1 for each row that counts. The others give 0 and get no gradient.
         reduction: "mean" over the rows that count (0 if there are none), "sum" or "none".
         tail: "force" or "renormalize". This and the other arguments are those of `halt`.
@@ -49,10 +61,10 @@ def expected_loss(
     tensor(0.0927)
     """
     gates = parse_gates(probs, logits, dim, min_rounds, max_rounds, validate)
-    gates, objective = parse_objective(
-        gates, dim, losses, tail, exit_entropy_weight, prior, prior_weight, round_cost, mask
-    )
-    return reduced(loss_ops.expected_loss(*gates, *objective, is_summed(reduction)), reduction)
+    return run_objective(
+        _run_op, gates, dim, losses, tail, prior, mask, reduction,
+        exit_entropy_weight=exit_entropy_weight, prior_weight=prior_weight, round_cost=round_cost,
+    )  # fmt: skip
 
 
 def geometric_prior(

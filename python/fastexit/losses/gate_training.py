@@ -117,6 +117,10 @@ def _surrogates(*args: Any) -> list[Tensor]:
 
     gates = gates._replace(values=without_masked_rows(values, mask))
     log_chance = gate_ops.exit_mass(*gates, tail, True).gather(-1, index).squeeze(-1)
+    if gates.validate or values.is_cpu:
+        drawn = index[..., 0].where(log_chance.isneginf(), -1)
+        drawn = drawn if mask is None else drawn.where(mask, -1)
+        check_values("index must be a round that has exit mass", drawn, lambda k: k >= 0)
     regret = losses.to(torch.promote_types(losses.dtype, log_chance.dtype)) + baseline
     rows = weighted((regret if mask is None else regret.where(mask, 0)).detach(), log_chance)
     if entropy_weight != 0:

@@ -46,7 +46,11 @@ def is_rounds_first(tensor: Tensor) -> bool:
 def empty_per_round(like: Tensor, dtype: torch.dtype) -> Tensor:
     """Rounds-first when `like` is, and otherwise contiguous."""
     if is_rounds_first(like):
-        return like.new_empty((like.shape[-1], *like.shape[:-1]), dtype=dtype).movedim(0, -1)
+        # Not as a view, which autograd would not let the caller change in place.
+        last = like.dim() - 1
+        return torch.empty_permuted(
+            like.shape, (last, *range(last)), dtype=dtype, device=like.device
+        )
     return torch.empty_like(like, dtype=dtype, memory_format=torch.contiguous_format)
 
 

@@ -9,7 +9,7 @@ from torch import Tensor
 from fastexit import _native
 from fastexit._core.checks import check_per_row, result_dtype
 from fastexit._core.gates import Gates, check_gate_values
-from fastexit._core.objective import Objective, check_objective, check_prior_values
+from fastexit._core.objective import MAX_PRIOR_SUM, Objective, check_objective, check_prior_values
 from fastexit.ops.gate_kernels import empty_per_round, gate_args
 from fastexit.ops.gate_ops import GATE_FIELDS, GATES_SCHEMA
 from fastexit.ops.launch import (
@@ -85,13 +85,16 @@ def _run(gates: Gates, objective: Objective, summed: bool) -> list[Tensor]:
     values = gates.values
     if gates.validate and not values.is_cpu:
         _check_values(gates, objective)
+    prior = _prior_in_use(objective)
+    if prior is not None and prior.is_cpu and prior.detach().sum().item() > MAX_PRIOR_SUM:
+        check_prior_values(prior)  # The kernel checks each value, but not their sum.
     if values.numel() == 0:
         return [output.zero_() for output in outputs]
 
     inputs, _alive = _input_args(gates, objective)
     log_totals = None
     is_cut = gates.max_rounds is not None or gates.budgets is not None
-    if is_cut and (prior := _prior_in_use(objective)) is not None:
+    if is_cut and prior is not None:
         log_totals = prior.cumsum(0).log().to(outputs[0].dtype)
         log_totals[-1].zero_()  # A prior that is not cut stays as it was given.
     if summed:

@@ -33,6 +33,11 @@ def _is_transformed() -> bool:
     return forward_ad._current_level >= 0 or torch._C._are_functorch_transforms_active()
 
 
+def _is_batched(grads: Sequence[Tensor | None]) -> bool:
+    """As in a vectorized Jacobian, which uses an older vmap than torch.func's."""
+    return any(g is not None and torch._C._functorch.is_legacy_batchedtensor(g) for g in grads)
+
+
 @dataclass
 class _Call:
     """A call with its tensors taken out, since autograd only tracks those passed one by one."""
@@ -71,7 +76,7 @@ class _Differentiable(torch.autograd.Function):
         results: Sequence[Tensor | None] = NotImplemented
         if all(grad is None for grad in grads):
             results = ()
-        elif not (torch.is_grad_enabled() or _is_transformed()):
+        elif not (torch.is_grad_enabled() or _is_transformed() or _is_batched(grads)):
             results = call.backward(grads, wanted, *call.arguments(tensors))
         if results is NotImplemented:
             results = _reference_gradients(call, tensors, wanted, grads)

@@ -107,6 +107,9 @@ def _run_on_local_rows(
             parts = [p if p.is_replicate() else Partial() for p in placements]
             total = DTensor.from_local(local, mesh, parts, run_check=False)
             return total.redistribute(mesh, replicated)
+        # A redistributed input may have changed its layout, and with it that of the result.
+        order = sorted(range(outline.dim()), key=outline.stride, reverse=True)
+        local = local.permute(order).contiguous().permute([*map(order.index, range(len(order)))])
         return DTensor.from_local(
             local, mesh, placements, run_check=False, shape=outline.shape, stride=outline.stride()
         )

@@ -11,10 +11,8 @@ from fastexit._core.objective import (
     Reduction,
     check_objective,
     check_prior_values,
-    is_summed,
     masked_rows,
-    parse_objective,
-    reduced,
+    run_objective,
 )
 from fastexit.reference.distribution import Distribution, log_or_minus_infinity
 
@@ -58,10 +56,10 @@ def expected_loss(
     *,
     probs: Tensor | None = None,
     logits: Tensor | None = None,
-    exit_entropy_weight: float = 0.0,
+    exit_entropy_weight: float | Tensor = 0.0,
     prior: Tensor | None = None,
-    prior_weight: float = 0.0,
-    round_cost: float = 0.0,
+    prior_weight: float | Tensor = 0.0,
+    round_cost: float | Tensor = 0.0,
     mask: Tensor | None = None,
     reduction: Reduction = "mean",
     tail: LossTail = "force",
@@ -71,7 +69,7 @@ def expected_loss(
     validate: bool = False,
 ) -> Tensor:
     gates = parse_gates(probs, logits, dim, min_rounds, max_rounds, validate)
-    gates, objective = parse_objective(
-        gates, dim, losses, tail, exit_entropy_weight, prior, prior_weight, round_cost, mask
-    )
-    return reduced(row_losses(gates, objective, is_summed(reduction)), reduction)
+    return run_objective(
+        row_losses, gates, dim, losses, tail, prior, mask, reduction,
+        exit_entropy_weight=exit_entropy_weight, prior_weight=prior_weight, round_cost=round_cost,
+    )  # fmt: skip
