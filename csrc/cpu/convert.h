@@ -33,15 +33,19 @@ FASTEXIT_INLINE V load_vector(const Stored* from) {
   }
 }
 
+// The nearest bfloat16 in the high half of each lane. The low half means nothing.
+FASTEXIT_INLINE FloatBits rounded_to_bfloat16(Vector<float> value) {
+  // Rounding could carry a NaN's payload into its sign, so all NaNs become the plain one first.
+  const auto bits = FloatBits(select(value == value, value, Limits<float>::kNan).raw);
+  return bits + 0x7fff + (bits >> 16 & 1);
+}
+
 template <class Stored>
 FASTEXIT_INLINE void store_vector(Stored* to, Vector<RealFor<Stored>> value) {
   if constexpr (std::is_floating_point_v<Stored>) {
     value.store(to);
   } else if constexpr (std::is_same_v<Stored, BFloat16>) {
-    // Rounding could carry a NaN's payload into its sign, so all NaNs become the plain one first.
-    const auto bits = FloatBits(select(value == value, value, Limits<float>::kNan).raw);
-    const FloatBits rounded = (bits + 0x7fff + (bits >> 16 & 1)) >> 16;
-    store_unaligned(to, __builtin_convertvector(rounded, HalfBits));
+    store_unaligned(to, __builtin_convertvector(rounded_to_bfloat16(value) >> 16, HalfBits));
   } else {
 #if defined(__AVX512F__)
     store_unaligned(to, _mm512_cvtps_ph(value.raw, _MM_FROUND_TO_NEAREST_INT));

@@ -34,6 +34,38 @@ struct Whole {
   }
 };
 
+// For work that treats all lanes alike, so that they need not follow the row's order. A pair of
+// vectors then takes the even and the odd bfloat16 elements, and no value has to cross lanes.
+template <class V>
+struct Interleaved : Whole<V> {
+  using Whole<V>::load;
+  using Whole<V>::store;
+  using Whole<V>::start;
+  using Half = decltype(V::low);
+  static constexpr bool kIsLastPair = std::is_same_v<Half, Vector<float>>;
+
+  FASTEXIT_INLINE V load(const BFloat16* row) const {
+    if constexpr (kIsLastPair) {
+      const auto bits = load_unaligned<FloatBits>(row + start);
+      return {typename Half::Raw(bits << 16), typename Half::Raw(bits & 0xffff0000)};
+    } else {
+      const Interleaved<Half> half{start};
+      return {half.load(row), half.load(row + Half::kWidth)};
+    }
+  }
+
+  FASTEXIT_INLINE void store(BFloat16* row, const V& value) const {
+    if constexpr (kIsLastPair) {
+      store_unaligned(row + start, rounded_to_bfloat16(value.low) >> 16 |
+                                       (rounded_to_bfloat16(value.high) & 0xffff0000));
+    } else {
+      const Interleaved<Half> half{start};
+      half.store(row, value.low);
+      half.store(row + Half::kWidth, value.high);
+    }
+  }
+};
+
 // The end of a row, which is shorter than a vector.
 template <class Real>
 struct Remainder {
@@ -60,11 +92,11 @@ struct Remainder {
 };
 
 // Covers [begin, end) with calls of `visit(stretch)`: bundles, then vectors, then a remainder.
-template <class Real, int kVectors, class Visit>
+template <class Real, int kVectors, template <class> class Stretch = Whole, class Visit>
 FASTEXIT_INLINE void each_stretch(int64_t begin, int64_t end, Visit visit) {
   using Wide = Bundle<Real, kVectors>;
   int64_t at = begin;
-  for (; at + Wide::kWidth <= end; at += Wide::kWidth) visit(Whole<Wide>{at});
+  for (; at + Wide::kWidth <= end; at += Wide::kWidth) visit(Stretch<Wide>{at});
   if constexpr (kVectors > 1) {
     for (; at + kLanes<Real> <= end; at += kLanes<Real>) visit(Whole<Vector<Real>>{at});
   }

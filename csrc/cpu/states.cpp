@@ -68,7 +68,7 @@ Status mix_parts(const MixForward& args, const Parts& parts, int64_t begin, int6
     const int64_t length = part.end - part.begin;
     auto* const mixed =
         static_cast<Stored*>(args.mixed) + part.row * parts.shape.length + part.begin;
-    each_stretch<Real, 4>(0, length, [&](auto stretch) FASTEXIT_INLINE_LAMBDA {
+    each_stretch<Real, 4, Interleaved>(0, length, [&](auto stretch) FASTEXIT_INLINE_LAMBDA {
       using V = typename decltype(stretch)::Value;
       for (int k = 0; k < next_count; ++k) stretch.prefetch(next_terms[k].state);
       stretch.prefetch(mixed, length * sizeof(Stored));
@@ -99,20 +99,22 @@ void differentiate_part(const MixBackward& args, const Part& part, const Part& n
     Stored* const scaled = args.grad_states.at<Stored>(round, part.index);
     const Stored* const next_scaled = args.grad_states.at<Stored>(round, next.index);
     Vector<Real> dot = Real(0);
-    each_stretch<Real, 2>(part.begin, part.end, [&](auto stretch) FASTEXIT_INLINE_LAMBDA {
-      using V = typename decltype(stretch)::Value;
-      const V slope = stretch.load(grad);
-      if (round == 0) stretch.prefetch(next_grad, bytes_on);
-      if (for_weights) {
-        stretch.prefetch(next_state, bytes_on);
-        const V values = stretch.load(state);
-        dot = dot + sum_of_vectors(slope * (coefficient == 0 ? finite_or_zero(values) : values));
-      }
-      if (for_states) {
-        stretch.prefetch(next_scaled, bytes_on);
-        stretch.store(scaled, coefficient == 0 ? V(0) : slope * coefficient);
-      }
-    });
+    each_stretch<Real, 4, Interleaved>(
+        part.begin, part.end, [&](auto stretch) FASTEXIT_INLINE_LAMBDA {
+          using V = typename decltype(stretch)::Value;
+          const V slope = stretch.load(grad);
+          if (round == 0) stretch.prefetch(next_grad, bytes_on);
+          if (for_weights) {
+            stretch.prefetch(next_state, bytes_on);
+            const V values = stretch.load(state);
+            dot =
+                dot + sum_of_vectors(slope * (coefficient == 0 ? finite_or_zero(values) : values));
+          }
+          if (for_states) {
+            stretch.prefetch(next_scaled, bytes_on);
+            stretch.store(scaled, coefficient == 0 ? V(0) : slope * coefficient);
+          }
+        });
     if (for_weights) {
       static_cast<Real*>(args.partial_dots)[part.number * args.mix.rounds + round] =
           sum_of_lanes(dot);

@@ -23,10 +23,10 @@ struct ChangeSums {
   }
 
   FASTEXIT_INLINE void merge(const ChangeSums& other) {
-    difference_squares += other.difference_squares;
-    squares += other.squares;
-    previous_squares += other.previous_squares;
-    products += other.products;
+    difference_squares = difference_squares + other.difference_squares;
+    squares = squares + other.squares;
+    previous_squares = previous_squares + other.previous_squares;
+    products = products + other.products;
   }
 
   FASTEXIT_INLINE V cosine(V norm, V previous_norm) const {
