@@ -13,6 +13,7 @@ from torch.autograd import forward_ad
 
 from fastexit import _native
 from fastexit._core.signals import Signals
+from fastexit.ops.allocation import empty_beside
 from fastexit.ops.launch import DTYPE_CODES, cuda_kernels_run_on, launch
 
 _ALWAYS_ON = DispatchKeySet(DispatchKey.BackendSelect).add(DispatchKey.ADInplaceOrView).raw_repr()
@@ -71,7 +72,7 @@ class GateStepper:
         ):
             return None
         if rows != self._rows:
-            self._rows, self._stop = rows, torch.empty_like(gates, dtype=torch.bool)
+            self._rows, self._stop = rows, empty_beside(gates)((rows,), (1,), torch.bool)
         address = memory.data_ptr()
         rounds = (
             (round_index, None) if isinstance(round_index, int) else (0, round_index.data_ptr())

@@ -4,11 +4,12 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 import torch
-from torch import Tensor, empty_like
+from torch import Tensor
 
 from fastexit import _native
 from fastexit._core.checks import check_device, check_dtype, result_dtype
 from fastexit._core.gates import TAILS, Gates, check_gate_values, check_gates
+from fastexit.ops.allocation import remembering
 from fastexit.ops.launch import (
     DTYPE_CODES,
     HUGE_PAGE_ELEMENTS,
@@ -54,32 +55,22 @@ def empty_per_round(like: Tensor, dtype: torch.dtype) -> Tensor:
     return torch.empty_like(like, dtype=dtype, memory_format=torch.contiguous_format)
 
 
+def _empty_outputs(values: Tensor, wanted: tuple[int, ...]) -> list[Tensor]:
+    dtype, rows = result_dtype(values.dtype), values.shape[:-1]
+    return [
+        empty_per_round(values, dtype)
+        if output in PER_ROUND
+        else values.new_empty(rows, dtype=dtype if output in PER_ROW else torch.int64)
+        for output in wanted
+    ]
+
+
+_real_outputs = remembering(_empty_outputs)
+
+
 def allocate(gates: Gates, request: Request) -> list[Tensor]:
     check_gates(gates, *request[1:6])
-    values = gates.values
-    dtype = result_dtype(values.dtype)
-    # A bare empty_like is the cheapest allocation, so each kind of output is spelled out once.
-    per_round = per_row = index = None
-    outputs = []
-    for output in request.outputs:
-        if output in PER_ROUND:
-            per_round = (
-                empty_per_round(values, dtype) if per_round is None else empty_like(per_round)
-            )
-            outputs.append(per_round)
-        elif output in PER_ROW:
-            per_row = _per_row(values, index, dtype) if per_row is None else empty_like(per_row)
-            outputs.append(per_row)
-        else:
-            index = _per_row(values, per_row, torch.int64) if index is None else empty_like(index)
-            outputs.append(index)
-    return outputs
-
-
-def _per_row(values: Tensor, sibling: Tensor | None, dtype: torch.dtype) -> Tensor:
-    if sibling is None:
-        return values.new_empty(values.shape[:-1], dtype=dtype)
-    return empty_like(sibling, dtype=dtype)
+    return _empty_outputs(gates.values, request.outputs)
 
 
 def gate_args(gates: Gates, tail: str) -> tuple[tuple[object, ...], object]:
@@ -107,9 +98,10 @@ def gate_args(gates: Gates, tail: str) -> tuple[tuple[object, ...], object]:
 
 
 def run_forward(gates: Gates, request: Request) -> list[Tensor]:
-    outputs = allocate(gates, request)
     wanted, tail, threshold, thresholds, uniform, act_eps, log_mass = request
+    check_gates(gates, tail, threshold, thresholds, uniform, act_eps)
     values = gates.values
+    outputs = _real_outputs(values, wanted)
     if gates.validate and not values.is_cpu:
         check_gate_values(gates, thresholds, uniform)
     size = values.numel()

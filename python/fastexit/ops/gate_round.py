@@ -13,6 +13,7 @@ from torch import Tensor
 from fastexit import _native
 from fastexit._core.checks import check_device, check_dtype, check_values
 from fastexit._core.gates import MAX_ROUNDS, Gates, check_gate_values
+from fastexit.ops.allocation import empty_beside
 from fastexit.ops.launch import DTYPE_CODES, launch
 from fastexit.ops.registry import Backward, Implementation, define_op
 from fastexit.reference import gate_round as reference
@@ -103,14 +104,16 @@ def _define(
             _check_indices(indices)
             indices = None if indices is None else indices.contiguous()
         memory = memory.contiguous()
-        next_memory, stop = torch.empty_like(memory), torch.empty_like(gates, dtype=torch.bool)
+        empty, rows = empty_beside(gates), shape[0]
+        next_memory = empty((rows, width), (width, 1), torch.float64)
+        stop = empty((rows,), (1,), torch.bool)
         args = (
             rule,
             setting,
             gates.data_ptr(),
             dtype,
             gates.stride()[0],
-            shape[0],
+            rows,
             logits,
             min_rounds,
             index,
@@ -119,7 +122,7 @@ def _define(
             next_memory.data_ptr(),
             stop.data_ptr(),
         )
-        if shape[0] and launch(_native.kernels.gate_round, args, gates):
+        if rows and launch(_native.kernels.gate_round, args, gates):
             _check_values(gates, logits)
         return next_memory, stop
 

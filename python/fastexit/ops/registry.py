@@ -6,6 +6,7 @@ tangents of forward-mode differentiation. So each op has one autograd kernel tha
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import torch
@@ -25,6 +26,7 @@ Backward = Callable[..., Sequence[Tensor | None]]
 
 _library = torch.library.Library("fastexit", "DEF")
 _BELOW_AUTOGRAD = torch._C._after_autograd_keyset
+_BELOW_AUTOGRAD_BITS = _BELOW_AUTOGRAD.raw_repr()
 # With only these keys left, the dispatcher's next step would be the kernel.
 _PLAIN_KEYS = {DispatchKeySet(key).raw_repr() for key in (DispatchKey.CPU, DispatchKey.CUDA)}
 
@@ -164,16 +166,15 @@ def define_op(
     def on_cuda(*args: Any) -> Any:
         return native(*args) if can_run(args) else on_other_device(*args)
 
+    def redispatch(keys: DispatchKeySet, *args: Any) -> Any:
+        with torch._C._AutoDispatchBelowAutograd():
+            return op.redispatch(keys & _BELOW_AUTOGRAD, *args)
+
     def with_autograd(keys: DispatchKeySet, *args: Any) -> Any:
         if reference is not None and (_is_transformed() or not can_run(args)):
             return reference(*args)
-        keys = keys & _BELOW_AUTOGRAD
-
-        def redispatch(*args: Any) -> Any:
-            with torch._C._AutoDispatchBelowAutograd():
-                return op.redispatch(keys, *args)
-
-        run = native if keys.raw_repr() in _PLAIN_KEYS else redispatch
+        is_plain = keys.raw_repr() & _BELOW_AUTOGRAD_BITS in _PLAIN_KEYS
+        run = native if is_plain else partial(redispatch, keys)
         if torch.is_grad_enabled() and torch._C._any_requires_grad(*args):
             if reference is None:
                 raise NotImplementedError(f"fastexit::{name} cannot be differentiated")

@@ -4,12 +4,15 @@
 """
 
 from array import array
+from functools import lru_cache
+from math import prod
 
 import torch
 from torch import Tensor
 
 from fastexit import _native
 from fastexit._core.checks import check_device
+from fastexit.ops.allocation import empty_beside
 from fastexit.ops.launch import launch
 from fastexit.ops.registry import define_op
 from fastexit.reference import rows as reference
@@ -30,6 +33,13 @@ def _check_vector(
         )
 
 
+@lru_cache(maxsize=4096)
+def _outline(shape: torch.Size) -> tuple[int | None, tuple[int, ...], tuple[int, ...]]:
+    """The rows, the shape of one, and contiguous strides."""
+    strides = tuple(prod(max(n, 1) for n in shape[axis + 1 :]) for axis in range(len(shape)))
+    return shape[0] if shape else None, tuple(shape[1:]), strides
+
+
 class RowMover:
     """The op, with what stays the same from round to round checked once."""
 
@@ -42,7 +52,7 @@ class RowMover:
             _check_vector("index", index, torch.int64, capacity, device)
         self._results = []
         for position, result in enumerate(finished):
-            count, *row_shape = result.shape or (None,)
+            count, row_shape, _ = _outline(result.shape)
             if count != capacity or result.device != device or not result.is_contiguous():
                 raise ValueError(
                     f"finished[{position}] must be contiguous [{capacity}, ...] on {device}"
@@ -62,9 +72,9 @@ class RowMover:
             raise ValueError(f"slots must have {max(rows, size)} entries, got {self._most_rows}")
         kept: list[Tensor] = []
         table: list[int] = []
-        device, results = self._device, iter(self._results)
+        device, results, empty = self._device, iter(self._results), empty_beside(self._slots)
         for tensor in live:
-            count, *row_shape = tensor.shape or (None,)
+            count, row_shape, strides = _outline(tensor.shape)
             dtype, expected, finished = next(results, None) or (tensor.dtype, row_shape, 0)
             if (
                 count != rows
@@ -80,7 +90,7 @@ class RowMover:
                 )
             address = 0
             if size >= 0:
-                kept.append(output := tensor.new_empty(size, *row_shape))
+                kept.append(output := empty((size, *row_shape), strides, dtype))
                 address = output.data_ptr()
             table += tensor.data_ptr(), address, finished, tensor.nbytes // rows
         arrays = array("q", table)

@@ -6,6 +6,7 @@ from torch import Tensor
 from fastexit import _native
 from fastexit._core.checks import result_dtype
 from fastexit._core.states import check_readouts, check_state_pair
+from fastexit.ops.allocation import remembering
 from fastexit.ops.launch import Kernel, launch
 from fastexit.ops.registry import define_op
 from fastexit.ops.row_layout import lay_out
@@ -43,18 +44,25 @@ def _reduce_rows(
 
 
 def _empty_floats(like: Tensor, count: int) -> list[Tensor]:
-    first = like.new_empty(like.shape[:-1], dtype=result_dtype(like.dtype))
-    return [first, *(torch.empty_like(first) for _ in range(count - 1))]
+    return [like.new_empty(like.shape[:-1], dtype=result_dtype(like.dtype)) for _ in range(count)]
+
+
+def _empty_readout(logits: Tensor, with_kl: bool) -> list[Tensor]:
+    answer = logits.new_empty(logits.shape[:-1], dtype=torch.int64)
+    return [answer, *_empty_floats(logits, 4 if with_kl else 3)]
+
+
+_real_floats, _real_readout = remembering(_empty_floats), remembering(_empty_readout)
 
 
 def _allocate_readout(logits: Tensor, previous: Tensor | None) -> list[Tensor]:
     check_readouts(logits, previous)
-    floats = _empty_floats(logits, 3 if previous is None else 4)
-    return [torch.empty_like(floats[0], dtype=torch.int64), *floats]
+    return _empty_readout(logits, previous is not None)
 
 
 def _run_readout(logits: Tensor, previous: Tensor | None) -> list[Tensor]:
-    outputs, absent = _allocate_readout(logits, previous), [None] * (previous is None)
+    check_readouts(logits, previous)
+    outputs, absent = _real_readout(logits, previous is not None), [None] * (previous is None)
     return _reduce_rows(_native.kernels.readout_signals, logits, previous, outputs, *absent)
 
 
@@ -64,8 +72,8 @@ def _allocate_change(state: Tensor, previous: Tensor) -> list[Tensor]:
 
 
 def _run_change(state: Tensor, previous: Tensor) -> list[Tensor]:
-    outputs = _allocate_change(state, previous)
-    return _reduce_rows(_native.kernels.state_change, state, previous, outputs)
+    check_state_pair(state, previous)
+    return _reduce_rows(_native.kernels.state_change, state, previous, _real_floats(state, 3))
 
 
 def _as_list(result: object) -> list[Tensor]:
