@@ -11,11 +11,17 @@ template <class Real>
 FASTEXIT_INLINE void store_as_int64(int64_t* to, Vector<Real> values) {
   constexpr int kWidth = kLanes<Real>;
   const auto whole = __builtin_convertvector(values.raw, Pack<int32_t, kWidth>);
-#ifdef __AVX512F__
   // The compiler's own widening of a full vector goes through the stack.
+#if defined(__AVX512F__)
   if constexpr (kIsSingle<Real>) {
     store_unaligned(to, _mm512_cvtepi32_epi64(_mm512_castsi512_si256(__m512i(whole))));
     store_unaligned(to + 8, _mm512_cvtepi32_epi64(_mm512_extracti64x4_epi64(__m512i(whole), 1)));
+    return;
+  }
+#elif defined(__AVX2__)
+  if constexpr (kIsSingle<Real>) {
+    store_unaligned(to, _mm256_cvtepi32_epi64(_mm256_castsi256_si128(__m256i(whole))));
+    store_unaligned(to + 4, _mm256_cvtepi32_epi64(_mm256_extracti128_si256(__m256i(whole), 1)));
     return;
   }
 #endif

@@ -15,9 +15,9 @@ constexpr int kBlockLength = 128 * kLanes<Real>;
 template <class Real>
 constexpr Real kMasked = -Limits<Real>::kInfinity;
 template <class Real>
-constexpr int kVectors = !kIsSingle<Real>       ? 1
-                         : kIsa == Isa::kAvx512 ? 4
-                                                : 2;
+constexpr int kVectors = !kIsSingle<Real>         ? 1
+                         : kIsa != Isa::kBaseline ? 4
+                                                  : 2;
 
 template <class Real, int kDistance = kLanes<Real> / 2>
 FASTEXIT_INLINE TopTwo<double> top_of_lanes(TopTwo<Vector<Real>> top) {

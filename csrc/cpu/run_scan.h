@@ -8,10 +8,11 @@
 namespace fastexit::cpu {
 namespace {
 
-// As many vectors as the registers allow. float64 is for checking, and is kept quick to compile.
+// Four vectors spill some registers, but that costs less than waiting on one chain of instructions.
+// float64 is for checking, and is kept quick to compile.
 template <class Scan, class Real = typename Scan::Real>
 using LaneFor = Lane<Bundle<
-    Real, !kIsSingle<Real> ? 1 : (kIsa == Isa::kAvx512 ? 4 : 2) / (Scan::kSeldomUsed ? 2 : 1)>>;
+    Real, !kIsSingle<Real> ? 1 : (kIsa == Isa::kBaseline ? 2 : 4) / (Scan::kSeldomUsed ? 2 : 1)>>;
 
 // Planes stay within the L1 cache where they can. Rounds-first gates get short chunks of many rows,
 // so that each round is a long run in memory; rounds-last gates get whole rows for the same reason,

@@ -57,7 +57,6 @@ class Tile {
   Tile(TileShape shape, int rounds, int planes, bool reverse, void* scratch)
       : shape_(shape),
         rounds_(rounds),
-
         steps_(shape.rows / kWidth * larger(shape.chunk_rounds - 1, 1) * (reverse ? 2 : 1)),
         plane_size_(plane_size(shape)),
         cells_(static_cast<Real*>(scratch)),
@@ -171,8 +170,7 @@ class Tile {
       for (int row = 0; row < rows; row += kStep) {
         Vector<Real> v[4];
         for (int j = 0; j < 4; ++j) v[j] = load_vector(from + 4 * row + j * kStep);
-        unzip(v);
-        unzip(v);
+        fours_to_rounds(v);
         for (int j = 0; j < 4; ++j) v[j].store(plane + j * pitch + row);
       }
     } else {
@@ -202,8 +200,7 @@ class Tile {
       for (int row = 0; row < rows; row += kStep) {
         Vector<Real> v[4];
         for (int j = 0; j < 4; ++j) v[j] = Vector<Real>::load(plane + j * pitch + row);
-        zip<kStep>(v);
-        zip<kStep>(v);
+        rounds_to_fours(v);
         for (int j = 0; j < 4; ++j) store_vector(to + 4 * row + j * kStep, v[j]);
       }
     } else {

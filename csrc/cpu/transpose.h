@@ -43,6 +43,48 @@ FASTEXIT_INLINE void unzip(Vector<Real> (&v)[kCount]) {
   for (int i = 0; i < kCount; ++i) v[i] = out[i];
 }
 
+// The low or the high halves of two vectors.
+template <class Real, int kHigh>
+struct Halves {
+  static constexpr int kHalf = kLanes<Real> / 2;
+  static constexpr int source(int lane) { return lane + (kHigh + lane / kHalf) * kHalf; }
+};
+
+// AVX2 pays several times as much for a shuffle that takes single lanes across 128 bits.
+template <class Real>
+constexpr bool kShufflesHalves = kIsa == Isa::kAvx2 && kIsSingle<Real>;
+
+// Four vectors that hold rows of four rounds become one vector a round.
+template <class Real>
+FASTEXIT_INLINE void fours_to_rounds(Vector<Real> (&v)[4]) {
+  if constexpr (kShufflesHalves<Real>) {
+    const Vector<Real> rows[] = {v[0], v[1], v[2], v[3]};
+    for (int i = 0; i < 2; ++i) {
+      v[2 * i] = shuffle<Halves<Real, 0>>(rows[i], rows[i + 2]);
+      v[2 * i + 1] = shuffle<Halves<Real, 1>>(rows[i], rows[i + 2]);
+    }
+    zip<4>(v);
+    zip<4>(v);
+  } else {
+    unzip(v);
+    unzip(v);
+  }
+}
+
+template <class Real>
+FASTEXIT_INLINE void rounds_to_fours(Vector<Real> (&v)[4]) {
+  constexpr int kGroup = kShufflesHalves<Real> ? 4 : kLanes<Real>;
+  zip<kGroup>(v);
+  zip<kGroup>(v);
+  if constexpr (kShufflesHalves<Real>) {
+    const Vector<Real> rows[] = {v[0], v[1], v[2], v[3]};
+    for (int i = 0; i < 2; ++i) {
+      v[i] = shuffle<Halves<Real, 0>>(rows[2 * i], rows[2 * i + 1]);
+      v[i + 2] = shuffle<Halves<Real, 1>>(rows[2 * i], rows[2 * i + 1]);
+    }
+  }
+}
+
 // A block is the rounds that fit in 128 bits, the span within which shuffles are cheap on every
 // instruction set.
 template <class Real>

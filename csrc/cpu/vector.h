@@ -188,7 +188,7 @@ struct Vector {
     return Raw(Integers<Real>(a.raw) & ~bit_cast<IntegerOf<Real>>(Real(-0.0)));
   }
 
-  // For a whole exponent from 0 down to a little below that of the least subnormal.
+  // For a whole exponent from 63 down to a little below that of the least subnormal.
   friend FASTEXIT_INLINE Vector times_power_of_two(Vector a, Vector exponent) {
 #ifdef __AVX512F__
     FASTEXIT_RETURN_X86(scalef, a.raw, exponent.raw);

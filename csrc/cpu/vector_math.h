@@ -37,19 +37,40 @@ FASTEXIT_INLINE V atanh_series(const V& x) {
   }
 }
 
+// e^x for x within ln(2) / 2 of 0.
+template <class V, class Real = typename V::Real>
+FASTEXIT_INLINE V exp_near_zero(const V& x) {
+  if constexpr (kIsSingle<Real>) {
+    // A minimax fit, within 4e-9. Its terms go in pairs, which halves the chain of instructions.
+    const V square = x * x, low = multiply_add(x, 0x1.555492p-3f, 0x1.fffffcp-2f);
+    const V high =
+        multiply_add(square, 0x1.6a243cp-10f, multiply_add(x, 0x1.1239ep-7f, 0x1.5558f2p-5f));
+    return multiply_add(multiply_add(high, square, low), square, x) + 1;
+  } else {
+    return exp_series<0, 13>(x);
+  }
+}
+
 template <class V, class Real = typename V::Real>
 FASTEXIT_INLINE V exp_nonpositive(const V& argument) {
   const V x = larger(V(kIsSingle<Real> ? -105 : -746), argument);  // Both give 0, as -inf must.
   const V exponent = multiply_add(x, Real(1.4426950408889634), kRounder<Real>) - kRounder<Real>;
   const V rest = multiply_add(exponent, -kLn2Low<Real>, multiply_add(exponent, -kLn2High<Real>, x));
-  return times_power_of_two(exp_series<0, kIsSingle<Real> ? 7 : 13>(rest), exponent);
+  return times_power_of_two(exp_near_zero(rest), exponent);
 }
 
 template <class V, class Real = typename V::Real>
 FASTEXIT_INLINE V log1p_small(const V& x) {
   // log(1 + x) = 2 atanh(s), with s = x / (2 + x) within 1/3 of 0.
-  const V twice = x / multiply_add(x, Real(0.5), 1), square = twice * twice * Real(0.25);
-  return multiply_add(twice * square, atanh_series<1, kIsSingle<Real> ? 7 : 16>(square), twice);
+  const V twice = x / multiply_add(x, Real(0.5), 1), square = twice * twice;
+  if constexpr (kIsSingle<Real>) {
+    // A minimax fit, within 5e-9 of the result.
+    const V low = multiply_add(square, 0x1.99d208p-7f, 0x1.555502p-4f);
+    const V high = multiply_add(square, 0x1.1ed7cep-11f, 0x1.1ebd0ap-9f);
+    return multiply_add(twice * square, multiply_add(high, square * square, low), twice);
+  } else {
+    return multiply_add(twice * square * 0.25, atanh_series<1, 16>(square * 0.25), twice);
+  }
 }
 
 template <class V, class Real = typename V::Real>

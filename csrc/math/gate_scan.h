@@ -102,8 +102,12 @@ struct GateScan {
   }
 
   template <class Lane, class V>
-  static FASTEXIT_INLINE V read_gate(Lane& lane, int i, const Window<V>& window, V round) {
-    return window.template apply<kLogits>(read_gate(lane, i), round);
+  FASTEXIT_INLINE V read_gate(Lane& lane, int first, int i, const Window<V>& window) const {
+    const V gate = read_gate(lane, i);
+    const int round = first + i;
+    const bool counts_for_every_row =
+        !gates.budgets && round >= gates.min_rounds - 1 && round < gates.max_rounds - 1;
+    return counts_for_every_row ? gate : window.template apply<kLogits>(gate, V(Real(round)));
   }
 
   template <class V>
@@ -117,9 +121,8 @@ struct GateScan {
   FASTEXIT_INLINE void sweep_normalizer(int pass, Lane& lane, Window<V>& window,
                                         Normalizer<V, kLogits>& norm, Chunk chunk) const {
     const bool finds_shift = kLogits && pass == 0;
-    V round = Real(chunk.first);
-    for (int i = 0; i < chunk.count; ++i, round = round + 1) {
-      const V gate = read_gate(lane, i, window, round);
+    for (int i = 0; i < chunk.count; ++i) {
+      const V gate = read_gate(lane, chunk.first, i, window);
       if (finds_shift) {
         norm.shift = larger(gate, norm.shift);
       } else {

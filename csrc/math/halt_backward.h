@@ -100,7 +100,7 @@ struct HaltBackwardScan : GateScan<Real, kLogits> {
     for (int i = 0; i < chunk.count; ++i, round = round + 1) {
       V term = read_grad_mass(lane, i, state.window, round);
       if (!is_log()) {
-        const V gate = this->read_gate(lane, i, state.window, round);
+        const V gate = this->read_gate(lane, chunk.first, i, state.window);
         const Chances<V> chances = Gate<V, kLogits>::chances(gate);
         const V mass = state.sweep_reach * state.norm.weight(gate, chances) / state.norm.total;
         state.sweep_reach = state.sweep_reach * chances.stay;
@@ -118,7 +118,7 @@ struct HaltBackwardScan : GateScan<Real, kLogits> {
     ActRule<V, kLogits> act{state.prefix.act_remainder, state.act_index};
     V round = Real(chunk.first);
     for (int i = 0; i < chunk.count; ++i, round = round + 1) {
-      const V gate = this->read_gate(lane, i, state.window, round);
+      const V gate = this->read_gate(lane, chunk.first, i, state.window);
       const Chances<V> chances = this->chances_at(chunk.first + i, gate);
       lane.set(reach_plane, i, state.prefix.reach);
       state.prefix.reach = state.prefix.reach * chances.stay;
@@ -132,7 +132,7 @@ struct HaltBackwardScan : GateScan<Real, kLogits> {
   FASTEXIT_INLINE void scan(Lane& lane, State<V>& state, Chunk chunk) const {
     V round = Real(chunk.first + chunk.count - 1);
     for (int i = chunk.count - 1; i >= 0; --i, round = round - 1) {
-      const V gate = this->read_gate(lane, i, state.window, round);
+      const V gate = this->read_gate(lane, chunk.first, i, state.window);
       const Chances<V> chances = this->chances_at(chunk.first + i, gate);
       V grad = 0;
       if (has_distribution) grad = distribution_gradient(lane, i, state, gate, chances, round);

@@ -3,6 +3,7 @@
 
 #include "math/exit_rules.h"
 #include "math/gate_scan.h"
+#include "math/threshold_screen.h"
 
 namespace fastexit {
 
@@ -32,6 +33,7 @@ struct HaltForwardScan : GateScan<Real, kLogits> {
   HaltForward args;
   Real threshold_limit, act_eps;
   int reach_plane, cdf_plane, act_plane;
+  ThresholdScreen screen;
 
   explicit HaltForwardScan(const HaltForward& args)
       : Base(args.gates),
@@ -40,7 +42,9 @@ struct HaltForwardScan : GateScan<Real, kLogits> {
         act_eps(Real(args.act_eps)),
         reach_plane(this->add_plane(args.reach)),
         cdf_plane(this->add_plane(args.cdf)),
-        act_plane(this->add_plane(args.act_weights)) {}
+        act_plane(this->add_plane(args.act_weights)) {
+    if (kMayEndEarly && !args.thresholds.data) screen = {float(threshold_limit), args.gates.rounds};
+  }
 
   FASTEXIT_INLINE bool renormalizes() const {
     return kExtras && args.gates.tail == Tail::kRenormalize;
@@ -101,7 +105,7 @@ struct HaltForwardScan : GateScan<Real, kLogits> {
     if constexpr (kSkipsGates<Lane>) return scan_for_threshold(lane, state, chunk);
     V round = Real(chunk.first);
     for (int i = 0; i < chunk.count; ++i, round = round + 1) {
-      const V gate = this->read_gate(lane, i, state.window, round);
+      const V gate = this->read_gate(lane, chunk.first, i, state.window);
       const Chances<V> chances = this->chances_at(chunk.first + i, gate);
       const V survival = state.reach * chances.stay;
       if (args.threshold_index) state.threshold.step(gate, survival, round);
@@ -121,6 +125,16 @@ struct HaltForwardScan : GateScan<Real, kLogits> {
   FASTEXIT_INLINE void scan_for_threshold(Lane& lane, State<V>& state, Chunk chunk) const {
     const int begin = larger(0, args.gates.min_rounds - 1 - chunk.first);
     const int end = smaller(chunk.count, args.gates.max_rounds - 1 - chunk.first);
+    // Only for SIMD vectors, since a GPU has an instruction for the exponential.
+    if constexpr (kLogits && std::is_same_v<Real, float> && std::is_class_v<V>) {
+      const auto read = [&](int i) FASTEXIT_INLINE_LAMBDA { return Base::read_gate(lane, i); };
+      V index;
+      if (chunk.count == this->rounds() && screen.applies() &&
+          screen.settle(begin, end, read, index)) {
+        state.threshold.index = smaller(index, state.threshold.index);
+        return;
+      }
+    }
     V round = Real(chunk.first + begin);
     for (int i = begin; i < end; ++i, round = round + 1) {
       const V gate = Base::read_gate(lane, i);

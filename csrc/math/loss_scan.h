@@ -78,7 +78,7 @@ struct LossScan : GateScan<Real, kLogits> {
   FASTEXIT_INLINE Round<V> advance(Lane& lane, Row<V>& row, int first, int i) const {
     using G = Gate<V, kLogits>;
     const int round = first + i;
-    const V gate = this->read_gate(lane, i, row.window, V(Real(round)));
+    const V gate = this->read_gate(lane, first, i, row.window);
     Prefix<V>& prefix = row.prefix;
     Chances<V> chances{V(1), V(0)}, logs{V(0), V(0)};
     if (!this->ends_every_row(round)) {

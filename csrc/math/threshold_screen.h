@@ -1,0 +1,57 @@
+// Settles most threshold exits with a rough exponential and no division, at half the instructions.
+//
+// The inverse of the survival is the product of 1 + e^logit. If each e^logit is off by a share of
+// at most kExpError, then the product is off by at most kExpError times its own logarithm. A row
+// that stays further than that from 1 / limit exits where the exact scan would make it.
+#pragma once
+
+#include "math/scalar.h"
+
+namespace fastexit {
+
+struct ThresholdScreen {
+  static constexpr float kExpError = 9e-5f;
+  static constexpr float kRoundingPerRound = 8 * FLT_EPSILON;  // Of this scan and the exact one.
+  // Logits are cut to this size, where they are as good as infinite for the least limit.
+  static constexpr float kLargestLogit = 40, kLeastLimit = 1e-9f;
+
+  float low = 0, high = 0;  // The doubtful products. None is below a `low` of 0.
+
+  ThresholdScreen() = default;
+  ThresholdScreen(float limit, int rounds) {
+    if (limit < kLeastLimit) return;
+    const float slack = kExpError * -::logf(limit) + kRoundingPerRound * (rounds + 1);
+    low = (1 - slack) / limit;
+    high = (1 + slack) / limit;
+  }
+
+  FASTEXIT_INLINE bool applies() const { return low > 1; }
+
+  // `read(round)` gives the logits. Returns whether every row is settled. If so, `index` is the
+  // first round in [begin, end) that exits, or the later of the two.
+  template <class V, class Read>
+  FASTEXIT_INLINE bool settle(int begin, int end, Read read, V& index) const {
+    V product = 1;
+    auto goes_on = product < low;
+    index = float(begin);
+    for (int round = begin; round < end; ++round) {
+      product = select(goes_on, multiply_add(product, rough_exp(read(round)), product), product);
+      goes_on = product < low;
+      index = select(goes_on, V(float(round + 1)), index);
+    }
+    return all(goes_on | (product > high));  // NaN is neither.
+  }
+
+  template <class V>
+  static FASTEXIT_INLINE V rough_exp(const V& logit) {
+    constexpr float kLog2E = 1.44269504f, kRounder = 3 << 22;
+    const V x = smaller(V(kLargestLogit), larger(V(-kLargestLogit), logit));
+    const V whole = multiply_add(x, kLog2E, kRounder) - kRounder;
+    const V f = multiply_add(x, kLog2E, -whole);
+    // The minimax cubic for 2^f on [-1/2, 1/2], good to 7.5e-5.
+    const V power = multiply_add(multiply_add(f, 0.0551716815f, 0.242611153f), f, 0.693260986f);
+    return times_power_of_two(multiply_add(power, f, 0.999928072f), whole);
+  }
+};
+
+}  // namespace fastexit
