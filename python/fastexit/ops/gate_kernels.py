@@ -15,7 +15,6 @@ from fastexit.ops.launch import (
     HUGE_PAGE_ELEMENTS,
     as_column,
     as_matrix,
-    column_args,
     launch,
     matrix_args,
     prefer_huge_pages,
@@ -120,8 +119,8 @@ def run_forward(gates: Gates, request: Request) -> list[Tensor]:
         described,
         log_mass,
         threshold,
-        column_args(limits),
-        column_args(draws),
+        matrix_args(limits),
+        matrix_args(draws),
         act_eps,
         not outputs[0].is_contiguous(),
         *pointers,
@@ -164,7 +163,7 @@ def run_backward(
         log_mass,
         act_eps,
         *map(matrix_args, matrices),
-        *map(column_args, columns),
+        *map(matrix_args, columns),
         matrix_args(as_matrix(result)),
     )
     if launch(_native.kernels.halt_backward, args, result):

@@ -35,10 +35,12 @@ def cuda_kernels_run_on(index: int) -> bool:
 
 
 def has_kernels(tensor: Tensor) -> bool:
+    if tensor.is_cpu:
+        return True
     if tensor.is_cuda:
         # Fake CUDA tensors may be traced on a machine that has no card to ask.
         return not torch.cuda.is_available() or cuda_kernels_run_on(tensor.get_device())
-    return tensor.is_cpu or tensor.is_meta
+    return tensor.is_meta
 
 
 def launch(kernel: Kernel, args: tuple[object, ...], like: Tensor) -> bool:
@@ -71,6 +73,7 @@ def as_matrix(tensor: Tensor) -> Tensor:
 
 
 def matrix_args(matrix: Tensor | None) -> tuple[int, ...] | None:
+    """The native `Matrix`, or the native `Column` for a tensor of one axis."""
     if matrix is None:
         return None
     return matrix.data_ptr(), DTYPE_CODES[matrix.dtype], *matrix.stride()
@@ -81,7 +84,3 @@ def as_column(tensor: Tensor, rows: torch.Size) -> Tensor:
     if tensor.itemsize < 4:
         tensor = tensor.float()
     return tensor.expand(rows).reshape(-1)
-
-
-def column_args(column: Tensor | None) -> tuple[int, ...] | None:
-    return matrix_args(column)

@@ -35,6 +35,17 @@ def _is_transformed() -> bool:
     return forward_ad._current_level >= 0 or torch._C._are_functorch_transforms_active()
 
 
+def _requires_grad(args: tuple[Any, ...], positions: Sequence[int]) -> bool:
+    for position in positions:
+        arg = args[position]
+        if type(arg) is list:
+            if any(tensor.requires_grad for tensor in arg):
+                return True
+        elif arg is not None and arg.requires_grad:
+            return True
+    return False
+
+
 def _is_batched(grads: Sequence[Tensor | None]) -> bool:
     """As in a vectorized Jacobian, which uses an older vmap than torch.func's."""
     return any(g is not None and torch._C._functorch.is_legacy_batchedtensor(g) for g in grads)
@@ -149,6 +160,7 @@ def define_op(
     name = schema.partition("(")[0]
     _library.define(schema, tags=(torch.Tag.pt2_compliant_tag,))
     op: Any = getattr(torch.ops.fastexit, name).default
+    tensor_positions = [k for k, x in enumerate(op._schema.arguments) if "Tensor" in str(x.type)]
 
     def can_run(args: tuple[Any, ...]) -> bool:
         first = args[0][0] if type(args[0]) is list and args[0] else args[0]
@@ -175,7 +187,7 @@ def define_op(
             return reference(*args)
         is_plain = keys.raw_repr() & _BELOW_AUTOGRAD_BITS in _PLAIN_KEYS
         run = native if is_plain else partial(redispatch, keys)
-        if torch.is_grad_enabled() and torch._C._any_requires_grad(*args):
+        if torch.is_grad_enabled() and _requires_grad(args, tensor_positions):
             if reference is None:
                 raise NotImplementedError(f"fastexit::{name} cannot be differentiated")
             if backward is not None:
