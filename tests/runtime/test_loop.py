@@ -153,6 +153,35 @@ def test_the_masked_form_is_one_graph():
     assert_close((found.mixed, found.index), (expected.mixed, expected.index))
 
 
+@pytest.mark.parametrize("shapes", ["compact", [8, 20]], ids=str)
+@pytest.mark.parametrize("streamed", [False, True])
+@pytest.mark.parametrize("grad", [False, True])
+def test_other_forms_run_inside_a_compiled_function(shapes, streamed, grad):
+    gates, policy = torch.randn(20, ROUNDS), policies.CdfThreshold(0.8)
+
+    def step(state, round_index):
+        return state.roll(-1, 1), fx.Signals(gate_logits=state[:, 0])
+
+    def run(gates):
+        if streamed:
+            runs = fx.stream_adaptive(step, [gates], policy, ROUNDS, batch_size=20, shapes=shapes)
+            return torch.cat([run.index for run in runs])
+        return fx.run_adaptive(step, gates, policy, ROUNDS, shapes=shapes).index
+
+    torch.compiler.reset()
+    with torch.set_grad_enabled(grad):
+        found = torch.compile(run, backend="aot_eager")(gates)
+    assert found.equal(fx.threshold_exit(logits=gates, threshold=0.8))
+
+
+def test_a_full_graph_asks_for_the_masked_form():
+    def run(x):
+        return fx.run_adaptive(lambda s, k: (s, fx.Signals()), x, policies.FixedDepth(1), 2).index
+
+    with pytest.raises(Exception, match='only shapes="masked"'):
+        torch.compile(run, fullgraph=True, backend="eager")(torch.ones(2))
+
+
 @pytest.mark.gpu
 @torch.no_grad()
 def test_the_masked_form_replays_as_a_cuda_graph():

@@ -158,7 +158,8 @@ def define_op(
     function that is returned takes DTensors, as `accepting_dtensors` describes.
     """
     name = schema.partition("(")[0]
-    _library.define(schema, tags=(torch.Tag.pt2_compliant_tag,))
+    # torch.compile cannot take an op that both writes to its arguments and returns a list.
+    _library.define(schema, tags=() if "!" in schema else (torch.Tag.pt2_compliant_tag,))
     op: Any = getattr(torch.ops.fastexit, name).default
     tensor_positions = [k for k, x in enumerate(op._schema.arguments) if "Tensor" in str(x.type)]
 

@@ -1,6 +1,6 @@
 """The adaptive loop: a step runs on unfinished rows only."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from itertools import count
 from typing import Any
 
@@ -49,6 +49,12 @@ def run_adaptive(
     >>> run.state, run.index
     (tensor([0.5000, 4.0000, 0.7500]), tensor([0, 3, 1]))
     """
+    if torch.compiler.is_dynamo_compiling() and shapes != "masked":
+        torch._dynamo.graph_break(msg='only shapes="masked" lets run_adaptive be one graph')
+        eagerly: Callable[..., AdaptiveResult] = torch.compiler.disable(run_adaptive)
+        return eagerly(
+            step, state, policy, max_rounds, mix, group, shapes=shapes, max_idle=max_idle
+        )
     rounds = Rounds(step, policy, mix)
     max_rounds, sizes = as_count("max_rounds", max_rounds), as_sizes(shapes)
     if not 0 <= as_float("max_idle", max_idle) <= 1:

@@ -2,6 +2,7 @@
 
 from collections import deque
 from collections.abc import Iterable, Iterator
+from functools import partial
 from typing import Any
 
 import torch
@@ -39,6 +40,11 @@ def stream_adaptive(
     >>> [run.index.tolist() for run in runs]
     [[0, 3], [1]]
     """
+    if torch.compiler.is_dynamo_compiling():  # The batch changes with the data in every round.
+        results = torch.compiler.disable(stream_adaptive)(
+            step, inputs, policy, max_rounds, mix, batch_size=batch_size, shapes=shapes
+        )
+        return iter(torch.compiler.disable(partial(next, results, None)), None)
     if isinstance(inputs, (Tensor, dict)) or not isinstance(inputs, Iterable):
         raise TypeError(
             "inputs must be an iterable of states, such as [state] or a DataLoader, "
