@@ -6,7 +6,7 @@ import fastexit as fx
 import pytest
 import torch
 
-# Whole groups of rows share a margin, since one doubtful row sends its neighbours to the exact scan.
+# Groups of rows share a margin, since one doubtful row sends its neighbours to the exact scan.
 GROUP = 64
 
 
