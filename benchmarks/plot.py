@@ -14,7 +14,7 @@ def draw_speed_ups(suite: Suite, path: Path) -> None:
     for table in dict.fromkeys(row.table for row in rows):
         places = [k for k, row in enumerate(rows) if row.table == table]
         bars = axes.barh(places, [rows[k].speed_up for k in places], label=table)
-        axes.bar_label(bars, fmt="%.1f", fontsize=7, padding=2)
+        axes.bar_label(bars, fmt="%.2f", fontsize=7, padding=2)
     axes.set_yticks(range(len(rows)), [row.name for row in rows], fontsize=7)
     axes.set_ylim(len(rows), -1)
     axes.axvline(1, color="black", linewidth=0.8)
