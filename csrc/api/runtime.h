@@ -5,11 +5,12 @@
 
 namespace fastexit {
 
-// One tensor of the batch, as dense rows of bytes. Python writes these as four 64-bit integers.
+// One tensor of the batch, as dense rows of bytes. Python writes these as five 64-bit integers.
 struct RowArray {
-  const char* live;  // [rows]
-  char* kept;        // [size], or null when the batch is not rebuilt.
-  char* finished;    // [capacity], or null when a finished row's value is not wanted.
+  const char* live;   // [rows]
+  const char* fresh;  // [fresh_rows], or null when new rows start as zeros.
+  char* kept;         // [size], or null when the batch is not rebuilt.
+  char* finished;     // [capacity], or null when a finished row's value is not wanted.
   int64_t row_bytes;
 };
 
@@ -20,11 +21,13 @@ struct RetireRows {
   // [max(rows, size)], updated in place: each row's place among the results, or -1 if it is idle.
   int64_t* slots;
   int64_t rows;
-  // The rows of the next batch, padded with idle copies of row 0. At -1 the rows stay where they
-  // are, and those that stop become idle.
+  // The rows of the next batch: those that go on, the fresh ones, and idle copies of row 0. At -1
+  // the rows stay where they are, and those that stop become idle.
   int64_t size;
-  int64_t capacity;  // The number of results.
-  int64_t* index;    // [capacity], or null: gets `round_index` for each row that stops.
+  int64_t fresh_rows;
+  int64_t fresh_slot;  // That of the first fresh row. The others follow it.
+  int64_t capacity;    // The number of results.
+  int64_t* index;      // [capacity], or null: gets `round_index` for each row that stops.
   int64_t round_index;
   int64_t* scratch;        // [rows + size]
   const RowArray* arrays;  // In host memory, for CUDA too.
@@ -32,7 +35,7 @@ struct RetireRows {
 
   // Where each row goes among the results, or -1.
   FASTEXIT_INLINE int64_t* targets() const { return scratch; }
-  // Which row each row of the next batch comes from.
+  // Which row each row of the next batch comes from. Fresh rows are numbered after the live ones.
   FASTEXIT_INLINE int64_t* sources() const { return scratch + rows; }
 
   int64_t bytes() const {
@@ -44,7 +47,8 @@ struct RetireRows {
 
   template <class Visit>
   void fields(Visit visit) {
-    visit(stop, slots, rows, size, capacity, index, round_index, scratch, arrays, array_count);
+    visit(stop, slots, rows, size, fresh_rows, fresh_slot, capacity, index, round_index, scratch,
+          arrays, array_count);
   }
 };
 

@@ -15,7 +15,9 @@ template <int kBytes>
 void copy_rows(const RetireRows args, const RowArray array, int64_t begin, int64_t end) {
   for (int64_t k = begin; k < end; ++k) {
     const RowCopy copy = find_copy(args, array, k);
-    if (copy.to) memcpy(copy.to, copy.from, kBytes ? kBytes : array.row_bytes);
+    if (!copy.to) continue;
+    const size_t bytes = kBytes ? kBytes : array.row_bytes;
+    copy.from ? memcpy(copy.to, copy.from, bytes) : memset(copy.to, 0, bytes);
   }
 }
 
@@ -42,11 +44,11 @@ Status run<kIsa>(const RetireRows& args, int threads) {
     const int64_t slot = settle_row(args, row);
     if (slot >= 0) place_row(args, kept++, row, slot);
   }
-  for (int64_t place = kept; place < args.size; ++place) place_row(args, place, 0, -1);
+  for (int64_t place = kept; place < args.size; ++place) place_filler(args, place, kept);
   for (int k = 0; k < args.array_count; ++k) {
     if (args.arrays[k].row_bytes) move_array(args, args.arrays[k], threads);
   }
-  return args.size >= 0 && kept > args.size ? Status::kBadValue : Status::kOk;
+  return args.size >= 0 && kept + args.fresh_rows > args.size ? Status::kBadValue : Status::kOk;
 }
 
 }  // namespace fastexit::cpu

@@ -31,7 +31,7 @@ __global__ void __launch_bounds__(kPartitionThreads) partition_kernel(const Reti
     __syncthreads();
   }
   for (int64_t place = kept + threadIdx.x; place < args.size; place += blockDim.x) {
-    place_row(args, place, 0, -1);
+    place_filler(args, place, kept);
   }
 }
 
@@ -53,7 +53,8 @@ __device__ __forceinline__ void copy_unit(const RetireRows& args, const RowArray
   const RowCopy copy = find_copy(args, array, number);
   if (!copy.to) return;
   const int64_t offset = unit - number * units;
-  reinterpret_cast<Unit*>(copy.to)[offset] = reinterpret_cast<const Unit*>(copy.from)[offset];
+  reinterpret_cast<Unit*>(copy.to)[offset] =
+      copy.from ? reinterpret_cast<const Unit*>(copy.from)[offset] : Unit{};
 }
 
 __global__ void __launch_bounds__(kMoveThreads)
@@ -80,8 +81,8 @@ __global__ void __launch_bounds__(kMoveThreads)
 // The widest access, up to 16 bytes, that every row is aligned to.
 int widest_unit(const RowArray& array) {
   const auto address = [](const char* pointer) { return reinterpret_cast<uintptr_t>(pointer); };
-  const uintptr_t bits =
-      address(array.live) | address(array.kept) | address(array.finished) | array.row_bytes | 16;
+  const uintptr_t bits = address(array.live) | address(array.fresh) | address(array.kept) |
+                         address(array.finished) | array.row_bytes | 16;
   return static_cast<int>(bits & (~bits + 1));
 }
 

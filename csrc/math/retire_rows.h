@@ -22,9 +22,17 @@ FASTEXIT_INLINE void place_row(const RetireRows& args, int64_t place, int64_t ro
   args.slots[place] = slot;
 }
 
+// Fills a place after those of the `kept` rows that go on.
+FASTEXIT_INLINE void place_filler(const RetireRows& args, int64_t place, int64_t kept) {
+  const int64_t fresh = place - kept;
+  if (fresh < args.fresh_rows)
+    return place_row(args, place, args.rows + fresh, args.fresh_slot + fresh);
+  place_row(args, place, 0, -1);
+}
+
 struct RowCopy {
-  const char* from;
-  char* to;  // Null when there is nothing to copy.
+  const char* from;  // Null for zeros.
+  char* to;          // Null when there is nothing to copy.
 };
 
 // An array's copies are numbered: first the rows of the next batch, then those that may stop.
@@ -34,7 +42,12 @@ FASTEXIT_INLINE int64_t count_copies(const RetireRows& args, const RowArray& arr
 
 FASTEXIT_INLINE RowCopy find_copy(const RetireRows& args, const RowArray& array, int64_t copy) {
   const int64_t row = copy - (array.kept ? args.size : 0), bytes = array.row_bytes;
-  if (row < 0) return {array.live + args.sources()[copy] * bytes, array.kept + copy * bytes};
+  if (row < 0) {
+    const int64_t source = args.sources()[copy];
+    char* const to = array.kept + copy * bytes;
+    if (source < args.rows) return {array.live + source * bytes, to};
+    return {array.fresh ? array.fresh + (source - args.rows) * bytes : nullptr, to};
+  }
   const int64_t target = args.targets()[row];
   return {array.live + row * bytes, target < 0 ? nullptr : array.finished + target * bytes};
 }

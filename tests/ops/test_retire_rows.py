@@ -2,7 +2,7 @@
 
 import pytest
 import torch
-from fastexit.ops.rows import RowMover
+from fastexit.ops.rows import FreshRows, RowMover
 from fastexit.reference import rows as reference
 
 retire_rows = torch.ops.fastexit.retire_rows
@@ -70,6 +70,33 @@ def test_the_kernel_leaves_a_slot_past_the_results_idle(backend):
     finished, slots = [backend.tensor([0.0, 0.0])], backend.tensor([2, 1, 2**40])
     RowMover(finished, slots, None)([backend.tensor([5.0, 6.0, 7.0])], None, 3, -1, 0)
     assert finished[0].tolist() == [0, 6]
+
+
+@pytest.mark.parametrize("count, idle", [(0, 2), (3, 0), (3, 2)])
+def test_fresh_rows_follow_those_that_go_on(backend, count, idle):
+    live, sources = make(9, backend.device), [*make(4, backend.device)]
+    live, sources = live * 2, sources + [None] * len(KINDS)
+    stop, slots = backend.tensor([True, False, True] * 3), torch.arange(9, device=backend.device)
+    mover = RowMover([torch.zeros_like(live[0])], slots, None)
+    batch = mover(live, stop, 9, 3 + count + idle, 0, FreshRows(sources, 1, count, 20))
+    for found, old, source in zip(batch, live, sources, strict=True):
+        new = torch.zeros_like(old[:count]) if source is None else source[1 : 1 + count]
+        assert found.equal(torch.cat([old[~stop], new, *[old[:1]] * idle]))
+    assert slots[: 3 + count + idle].tolist() == [1, 4, 7, *range(20, 20 + count), *[-1] * idle]
+
+
+@pytest.mark.parametrize(
+    "source, size, message",
+    [
+        (torch.ones(3, 3), 4, "shape of a row"),
+        (torch.ones(3, 2).half(), 4, "keep its dtype"),
+        (torch.ones(3, 2), 3, "more rows go on"),
+    ],
+)
+def test_fresh_rows_that_do_not_fit(source, size, message):
+    mover, stop = RowMover([torch.ones(4, 2)], torch.arange(4), None), torch.arange(4) < 2
+    with pytest.raises(ValueError, match=message):
+        mover([torch.ones(4, 2)], stop, 4, size, 0, FreshRows([source], 1, 2, 0))
 
 
 def test_registration():

@@ -46,6 +46,29 @@ def test_rows_are_at_their_own_rounds(backend):
     assert seen == [[0, 0], [1, 0], [2, 0], [1]]
 
 
+@pytest.mark.parametrize("shapes", ["compact", "masked"])
+@pytest.mark.parametrize("form", ["plain", "strided", "negated"])
+def test_random_streams(backend, form, shapes):
+    """Only plain inputs are admitted by the kernel."""
+    forms = {
+        "plain": torch.clone,
+        "strided": lambda x: x.repeat_interleave(2)[::2],
+        "negated": lambda x: torch._neg_view(-x),
+    }
+    for _ in range(5):
+        batch_size, rounds = torch.randint(1, 7, (2,)).tolist()
+        exits = [
+            torch.randint(7, (rows,), device=backend.device)
+            for rows in torch.randint(6, (8,)).tolist()
+        ]
+        inputs = map(forms[form], exits)
+        runs = fx.stream_adaptive(
+            countdown, inputs, BELOW_ONE, rounds, batch_size=batch_size, shapes=shapes
+        )
+        for run, wanted in zip(runs, exits, strict=True):
+            assert run.state.equal(wanted) and run.index.equal(wanted.clamp(max=rounds - 1))
+
+
 def test_a_step_may_change_its_round_index():
     def step(state, round_index):
         round_index += 1

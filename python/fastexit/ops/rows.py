@@ -6,6 +6,7 @@
 from array import array
 from functools import lru_cache
 from math import prod
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -40,6 +41,26 @@ def _outline(shape: torch.Size) -> tuple[int | None, tuple[int, ...], tuple[int,
     return shape[0] if shape else None, tuple(shape[1:]), strides
 
 
+def _changed(
+    position: int, tensor: Tensor, dtype: torch.dtype, shape: list[int], device: torch.device
+) -> ValueError:
+    return ValueError(
+        f"tensor {position} of the state must keep its dtype and the shape of a row, with one row "
+        f"for each row of the batch: expected {dtype} {shape} on {device}, got {tensor.dtype} "
+        f"{list(tensor.shape)} on {tensor.device}"
+    )
+
+
+class FreshRows(NamedTuple):
+    """Rows that join the next batch, after those that go on."""
+
+    sources: list[Tensor | None]
+    """One for each tensor of the batch. None gives zeros."""
+    first: int
+    rows: int
+    first_slot: int
+
+
 class RowMover:
     """The op, with what stays the same from round to round checked once."""
 
@@ -65,7 +86,13 @@ class RowMover:
         self._kept_alive = [*finished, index, scratch]
 
     def __call__(
-        self, live: list[Tensor], stop: Tensor | None, rows: int, size: int, round_index: int
+        self,
+        live: list[Tensor],
+        stop: Tensor | None,
+        rows: int,
+        size: int,
+        round_index: int,
+        fresh: FreshRows | None = None,
     ) -> list[Tensor]:
         """The tensors are contiguous, and `stop` has been checked."""
         if rows > self._most_rows or size > self._most_rows:
@@ -82,23 +109,33 @@ class RowMover:
                 or tensor.dtype is not dtype
                 or tensor.device != device
             ):
-                raise ValueError(
-                    f"tensor {len(table) // 4} of the state must keep its dtype and the shape of a "
-                    f"row, with one row for each row of the batch: expected {dtype} "
-                    f"{[rows, *expected]} on {device}, got {tensor.dtype} {list(tensor.shape)} on "
-                    f"{tensor.device}"
-                )
+                raise _changed(len(table) // 5, tensor, dtype, [rows, *expected], device)
             address = 0
             if size >= 0:
                 kept.append(output := empty((size, *row_shape), strides, dtype))
                 address = output.data_ptr()
-            table += tensor.data_ptr(), address, finished, tensor.nbytes // rows
+            row_bytes, fresh_address = tensor.nbytes // rows, 0
+            if fresh and (source := fresh.sources[len(table) // 5]) is not None:
+                available, source_shape, _ = _outline(source.shape)
+                if (
+                    source_shape != row_shape
+                    or source.dtype is not dtype
+                    or source.device != device
+                    or (available or 0) < fresh.first + fresh.rows
+                ):
+                    raise _changed(
+                        len(table) // 5, tensor, source.dtype, [rows, *source_shape], source.device
+                    )
+                fresh_address = source.data_ptr() + fresh.first * row_bytes
+            table += tensor.data_ptr(), fresh_address, address, finished, row_bytes
         arrays = array("q", table)
         args = (
             None if stop is None else stop.data_ptr(),
             self._slots_address,
             rows,
             size,
+            fresh and fresh.rows,
+            fresh and fresh.first_slot,
             self._capacity,
             self._index_address,
             round_index,

@@ -3,13 +3,14 @@
 from collections import deque
 from collections.abc import Iterable, Iterator
 from functools import partial
+from itertools import count
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from fastexit.ops.direct import are_plain
-from fastexit.ops.rows import RowMover, retire_rows
+from fastexit.ops.rows import FreshRows, RowMover, retire_rows
 from fastexit.runtime.arguments import Shapes, as_count, as_sizes, fitting_size
 from fastexit.runtime.layout import Layout, check_like, check_rows, count_rows
 from fastexit.runtime.rounds import AdaptiveResult, Mix, Rounds, Step
@@ -81,7 +82,7 @@ class _Stream:
     @torch.no_grad()
     def run(self, max_rounds: int) -> Iterator[AdaptiveResult]:
         rounds = self._rounds
-        pieces = self._take(self._batch_size)
+        inputs, offset = self._take(self._batch_size)
         if not self._ends:
             return
         assert self._layouts is not None
@@ -89,48 +90,67 @@ class _Stream:
         size = self._size_for(len(live))
         places = torch.arange(size, device=self._device)
         slots = torch.where(places < len(live), places, -1)
-        first = [torch.cat(parts)[slots] for parts in zip(*pieces or [self._latest], strict=True)]
+        first = [tensor[offset : offset + len(live)][slots] for tensor in inputs]
         state_layout, memory_layout = self._layouts
         rounds.state = state_layout.build(first[: state_layout.count])
         rounds.memory = memory_layout.build(first[state_layout.count :])
         rounds.settle(state_layout, memory_layout)
         rounds.go_direct(self._device)
         round_index = torch.zeros_like(slots)
+        # (the round that is their last, the number after them) for rows that came in together.
+        deadlines = deque([(max_rounds - 1, self._admitted)])
 
-        while self._ends:
-            stop = rounds.run(size, round_index, round_index == max_rounds - 1)
+        for now in count():
+            while len(deadlines) > 1 and deadlines[0][1] <= live[0]:
+                deadlines.popleft()
+            is_last = deadlines[0][0] <= now and round_index == max_rounds - 1
+            stop = rounds.run(size, round_index, is_last)
             assert stop is not None
+            round_index = round_index + 1
             going = [row for row, stops in zip(live, stop.tolist(), strict=False) if not stops]
             if len(going) < len(live) or not live:
-                outputs = [*rounds.outputs(), round_index]
-                self._make_room(outputs, slots)
-                start, pieces = self._admitted, self._take(self._batch_size - len(going))
-                live = [*going, *range(start, self._admitted)]
-                rows, size = size, self._size_for(len(live))
-                tensors = outputs + rounds.remembered()
-                if self._mover and rows and are_plain(tensors, stop):
-                    tensors = self._mover(tensors, stop, rows, size, 0)
-                else:
-                    check_rows("the state", outputs, rows, self._device)
-                    tensors = retire_rows(tensors, self._window, slots, stop, size, None, 0)
-                round_index = tensors.pop(len(outputs) - 1)
-                self._admit(pieces, tensors, len(going))
-                fresh = slice(len(going), len(live))
-                round_index[fresh].fill_(-1)
-                offset = self._window_start
-                torch.arange(start - offset, self._admitted - offset, out=slots[fresh])
-                rounds.replace(tensors)
+                round_index, arrived = self._refill(stop, round_index, slots, len(going))
+                live, size = [*going, *arrived], self._size_for(len(going) + len(arrived))
+                if arrived:
+                    deadlines.append((now + max_rounds, self._admitted))
                 yield from self._release(live[0] if live else self._admitted)
-            round_index = round_index + 1
+                if not self._ends:
+                    return
             if len(live) < size:  # Idle rows outlast the last round.
                 round_index.clamp_(max=max_rounds - 1)
+
+    def _refill(
+        self, stop: Tensor, rounds_run: Tensor, slots: Tensor, kept: int
+    ) -> tuple[Tensor, range]:
+        """Retires the rows that stop and admits others. Returns each row's next round index, and
+        the new rows' numbers."""
+        assert self._layouts is not None
+        rounds, start, rows = self._rounds, self._admitted, stop.shape[0]
+        outputs = [*rounds.outputs(), rounds_run]
+        self._make_room(outputs, slots)
+        inputs, offset = self._take(self._batch_size - kept)
+        arrived = range(start, self._admitted)
+        tensors, size = outputs + rounds.remembered(), self._size_for(kept + len(arrived))
+        split = self._layouts[0].count
+        sources = [*inputs[:split], *[None] * (len(outputs) - split), *inputs[split:]]
+        fresh = FreshRows(sources, offset, len(arrived), start - self._window_start)
+        if self._mover and rows and are_plain(tensors + inputs, stop):
+            tensors = self._mover(tensors, stop, rows, size, 0, fresh)
+        else:
+            check_rows("the state", outputs, rows, self._device)
+            check_like("the state", tensors[:split] + tensors[len(outputs) :], inputs)
+            tensors = retire_rows(tensors, self._window, slots, stop, size, None, 0)
+            _admit(fresh, tensors, slots, kept)
+        round_index = tensors.pop(len(outputs) - 1)
+        rounds.replace(tensors)
+        return round_index, arrived
 
     def _size_for(self, rows: int) -> int:
         return fitting_size(self._sizes, rows) if self._sizes and rows else rows
 
-    def _take(self, rows: int) -> list[list[Tensor]]:
-        """Up to `rows` new rows, as one piece from each input."""
-        pieces = []
+    def _take(self, rows: int) -> tuple[list[Tensor], int]:
+        """Admits up to `rows` new rows. Returns tensors that hold them, and where they start."""
+        pieces: list[list[Tensor]] = []
         while rows:
             left = self._ends[-1] - self._admitted if self._ends else 0
             if not left:
@@ -138,12 +158,14 @@ class _Stream:
                     break
                 continue
             taken, first = min(rows, left), self._latest[0].shape[0] - left
-            piece = [tensor[first : first + taken] for tensor in self._latest]
-            # The iterator may write its next input over this one.
-            pieces.append(piece if taken == rows else [tensor.clone() for tensor in piece])
             self._admitted += taken
             rows -= taken
-        return pieces
+            if not rows and not pieces:
+                return self._latest, first
+            piece = [tensor[first : first + taken] for tensor in self._latest]
+            # The iterator may write its next input over this one.
+            pieces.append([tensor.clone() for tensor in piece] if rows else piece)
+        return [torch.cat(parts) for parts in zip(*pieces, strict=True)] or self._latest, 0
 
     def _read_input(self) -> bool:
         for state in self._inputs:
@@ -162,21 +184,6 @@ class _Stream:
             self._ends.append(self._admitted + rows)
             return True
         return False
-
-    def _admit(self, pieces: list[list[Tensor]], tensors: list[Tensor], start: int) -> None:
-        """Writes new rows over the padding of a batch that `retire_rows` has just made."""
-        assert self._layouts is not None
-        first = self._layouts[0].count
-        second = first + len(self._rounds.mixture)
-        for total in tensors[first:second]:
-            total[start:] = 0
-        targets = tensors[:first] + tensors[second:]
-        check_like("the state", targets, self._latest)
-        for piece in pieces:
-            end = start + piece[0].shape[0]
-            for target, rows in zip(targets, piece, strict=True):
-                target[start:end].copy_(rows)
-            start = end
 
     def _make_room(self, outputs: list[Tensor], slots: Tensor) -> None:
         """Moves the window on when it lacks a place for an admitted row."""
@@ -197,5 +204,13 @@ class _Stream:
         while self._ends and self._ends[0] <= oldest_live:
             start, self._yielded = self._yielded, self._ends.popleft()
             own = slice(start - self._window_start, self._yielded - self._window_start)
-            *outputs, index = (results[own].clone() for results in self._window)
-            yield self._rounds.result(outputs, index)
+            outputs = [results[own].clone() for results in self._window[:-1]]
+            yield self._rounds.result(outputs, self._window[-1][own] - 1)
+
+
+def _admit(fresh: FreshRows, batch: list[Tensor], slots: Tensor, start: int) -> None:
+    """What `RowMover` does with fresh rows, over the padding that `retire_rows` has left."""
+    places, own = slice(start, start + fresh.rows), slice(fresh.first, fresh.first + fresh.rows)
+    for target, source in zip(batch, fresh.sources, strict=True):
+        target[places] = 0 if source is None else source[own]
+    torch.arange(fresh.first_slot, fresh.first_slot + fresh.rows, out=slots[places])
