@@ -47,6 +47,23 @@ def study(request, device):
     return model.to(device), policy
 
 
+def steps_alone(step, batches, policy, rounds):
+    """The steps of `run_adaptive`, on as many rows but with no bookkeeping: its bound."""
+    calls, first = [], batches[0]
+
+    def recording_step(state, round_index):
+        calls.append((State(*(x[: len(state.hidden)] for x in first)), round_index))
+        return step(state, round_index)
+
+    def replay():
+        for call in calls:
+            step(*call)
+
+    for batch in batches:
+        fx.run_adaptive(recording_step, batch, policy, rounds)
+    return replay
+
+
 def loops(model, batches, policy, rounds):
     """Calls that return each batch's exit indices, or its state at fixed depth."""
     step, size = model.step, len(batches[0].hidden)
@@ -56,6 +73,7 @@ def loops(model, batches, policy, rounds):
         "plain PyTorch": lambda: [
             compacting_loop(step, x, policy.threshold, rounds)[1] for x in batches
         ],
+        "steps alone": steps_alone(step, batches, policy, rounds),
         "streamed": lambda: [
             run.index for run in fx.stream_adaptive(step, batches, policy, rounds, batch_size=size)
         ],
