@@ -37,6 +37,11 @@ class States(NamedTuple):
     def rows(self) -> torch.Size:
         return self.tensors[0].shape[: -2 if self.stacked else -1]
 
+    @property
+    def weight_shape(self) -> tuple[int, ...]:
+        shape = tuple(self.tensors[0].shape)[:-1]  # A tuple is quicker to slice.
+        return shape if self.stacked else (*shape, len(self.tensors))
+
     def each_round(self) -> Sequence[Tensor]:
         return self.tensors[0].unbind(-2) if self.stacked else self.tensors
 
@@ -77,7 +82,7 @@ def parse_states(states: Tensor | Sequence[Tensor], dim: int) -> States:
 def parse_weights(states: States, weights: Tensor, dim: int) -> Tensor:
     """[..., rounds] in full, in the dtype of the arithmetic."""
     check_dtype("weights", as_tensor("weights", weights))
-    shape = (*states.rows, states.rounds)
+    shape = states.weight_shape
     if dim != -1 and weights.dim() == len(shape):
         weights = weights.movedim(dim, -1)
     dtype = result_dtype(states.tensors[0].dtype)
@@ -108,7 +113,7 @@ def parse_index(states: States, index: Tensor) -> Tensor:
 def _wrong_weights(states: States, weights: Tensor) -> ValueError:
     return ValueError(
         f"weights must have one value for each row and round of the states, shape "
-        f"{[*states.rows, states.rounds]} with the rounds axis last, got {list(weights.shape)}"
+        f"{list(states.weight_shape)} with the rounds axis last, got {list(weights.shape)}"
     )
 
 
@@ -140,9 +145,11 @@ def check_like(name: str, tensor: Tensor, shape: Sequence[int], like: Tensor) ->
 def check_states(states: States) -> None:
     _check_axes(states)
     check_rounds(states.rounds)
-    first = states.tensors[0]
-    for place, state in enumerate(states.tensors[1:], 1):
-        check_like(f"states[{place}], like states[0],", state, first.shape, first)
+    if not states.stacked:
+        first = states.tensors[0]
+        shape = first.shape
+        for place, state in enumerate(states.tensors[1:], 1):
+            check_like(f"states[{place}], like states[0],", state, shape, first)
 
 
 def check_mix(states: States, weights: Tensor) -> None:
@@ -150,7 +157,7 @@ def check_mix(states: States, weights: Tensor) -> None:
     first = states.tensors[0]
     check_dtype("weights", weights, (result_dtype(first.dtype),))
     check_device("weights", weights, first.device)
-    if weights.shape != (*states.rows, states.rounds):
+    if weights.shape != states.weight_shape:
         raise _wrong_weights(states, weights)
 
 

@@ -11,10 +11,10 @@ from fastexit._core.checks import check_device, check_dtype, result_dtype
 from fastexit._core.gates import TAILS, Gates, check_gate_values, check_gates
 from fastexit.ops.allocation import remembering
 from fastexit.ops.launch import (
-    DTYPE_CODES,
     HUGE_PAGE_ELEMENTS,
     as_column,
     as_matrix,
+    describe_matrix,
     launch,
     matrix_args,
     prefer_huge_pages,
@@ -76,11 +76,7 @@ def gate_args(gates: Gates, tail: str) -> tuple[tuple[object, ...], object]:
     """The native `Gates` struct, and the tensors that must outlive the launch."""
     values, logits, min_rounds, max_rounds, budgets, _ = gates
     rounds = values.shape[-1]
-    if values.is_contiguous():
-        matrix: object = values.data_ptr(), DTYPE_CODES[values.dtype], rounds, 1
-    else:
-        values = as_matrix(values)
-        matrix = matrix_args(values)
+    matrix, values = describe_matrix(values)
     if budgets is not None:
         budgets = budgets.long().expand(gates.values.shape[:-1]).contiguous()
     args = (

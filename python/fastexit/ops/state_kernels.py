@@ -18,8 +18,9 @@ from fastexit._core.states import (
     check_rounds,
     check_states,
 )
+from fastexit.ops.allocation import remembering
 from fastexit.ops.gate_kernels import empty_per_round
-from fastexit.ops.launch import as_matrix, launch, matrix_args, prefer_huge_pages
+from fastexit.ops.launch import as_matrix, describe_matrix, launch, matrix_args, prefer_huge_pages
 from fastexit.ops.row_layout import lay_out
 
 # As in csrc/api/states.h.
@@ -52,6 +53,11 @@ def _empty_result(states: States) -> Tensor:
     return first.new_empty((*states.rows, first.shape[-1]))
 
 
+@remembering
+def _real_result(first: Tensor, stacked: bool) -> list[Tensor]:
+    return [_empty_result(States([first], stacked))]
+
+
 def _empty_gradients(grad: Tensor, rounds: int, stacked: bool, rounds_first: bool) -> list[Tensor]:
     if not stacked:
         return [grad.new_empty(grad.shape) for _ in range(rounds)]
@@ -67,14 +73,16 @@ def allocate_mix(tensors: list[Tensor], stacked: bool, weights: Tensor) -> Tenso
 
 
 def run_mix(tensors: list[Tensor], stacked: bool, weights: Tensor, interpolate: bool) -> Tensor:
-    mixed = allocate_mix(tensors, stacked, weights)
+    check_mix(States(tensors, stacked), weights)
+    (mixed,) = _real_result(tensors[0], stacked)
     if mixed.numel() == 0:
         return mixed
     prefer_huge_pages([mixed])
-    layout, matrix = lay_out(weights.shape[:-1], tensors), as_matrix(weights)
+    shape, (matrix, weights) = weights.shape, describe_matrix(weights)
+    layout = lay_out(shape[:-1], tensors)
     alive: list[object] = []
     args = (
-        (layout.shape, weights.shape[-1], matrix_args(matrix), interpolate),
+        (layout.shape, shape[-1], matrix, interpolate),
         _states_args(stacked, layout.tensors, layout.rows, alive),
         mixed.data_ptr(),
     )
@@ -172,8 +180,10 @@ def allocate_selected(
 
 
 def run_select(tensors: list[Tensor], stacked: bool, index: Tensor, validate: bool) -> Tensor:
-    selected = allocate_selected(tensors, stacked, index, validate)
     states = States(tensors, stacked)
+    check_states(states)
+    check_index(index, states.rows, tensors[0].device)
+    (selected,) = _real_result(tensors[0], stacked)
     if validate and not index.is_cpu:
         check_index_values(index, states.rounds)
     _launch_select(states, index, selected, backward=False)
