@@ -10,6 +10,7 @@ from fastexit import _native
 from torch.autograd import forward_ad
 from torch.fx.experimental.proxy_tensor import make_fx
 from torch.testing import assert_close
+from torch.utils._pytree import tree_leaves
 from torch.utils.checkpoint import checkpoint
 
 from tests.gate_jobs import make_gates, rounds_first
@@ -212,3 +213,15 @@ def test_graph_replay_on_new_values_and_no_sync():
     z.normal_()
     graph.replay()
     assert_close(found, expected(z))
+
+
+@pytest.mark.parametrize(
+    "op", [partial(fx.halt, threshold=0.8, act_eps=0.01), fx.halt, fx.exit_mass, fx.act]
+)
+def test_another_rounds_axis_compiles_as_one_graph(op):
+    def run(logits):
+        return tree_leaves(op(logits=logits, dim=0))
+
+    logits = torch.randn(4, 3, 5)
+    compiled = torch.compile(run, fullgraph=True, backend="aot_eager")
+    assert_close(compiled(logits), run(logits), rtol=0, atol=0)
