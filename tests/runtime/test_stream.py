@@ -1,5 +1,6 @@
 """`stream_adaptive` against `run_adaptive` on each input."""
 
+from functools import partial
 from itertools import islice, repeat
 
 import fastexit as fx
@@ -115,6 +116,46 @@ def test_an_iterator_that_reuses_its_buffer():
 
     runs = fx.stream_adaptive(countdown, inputs(), BELOW_ONE, 4, batch_size=5)
     assert [run.state.tolist() for run in runs] == [[k, k] for k in (2, 0, 1, 3, 0)]
+
+
+class Custom:
+    """Decides as BELOW_ONE does, into one buffer."""
+
+    needs = frozenset({"entropy"})
+
+    def __init__(self, start=lambda rows: (), update=lambda memory: memory):
+        self._start, self._update, self._stop = start, update, torch.empty(2, dtype=torch.bool)
+
+    def start(self, rows, device=None):
+        return self._start(rows)
+
+    def step(self, memory, signals, round_index):
+        stop = self._stop[: len(signals.entropy)]
+        return self._update(memory), torch.lt(signals.entropy, 1, out=stop)
+
+
+def test_inputs_that_come_from_a_loop_with_the_same_policy():
+    policy, exits = Custom(), torch.tensor([[0, 3], [2, 1], [1, 0], [3, 2]])
+    inputs = (fx.run_adaptive(countdown, x, policy, 8).state for x in exits)
+    runs = fx.stream_adaptive(countdown, inputs, policy, 8, batch_size=2)
+    assert [run.index.tolist() for run in runs] == exits.tolist()
+
+
+@pytest.mark.parametrize(
+    "policy", [Custom(lambda rows: torch.ones(2)), Custom(torch.ones, torch.Tensor.double)]
+)
+def test_a_wrong_memory_is_named(policy):
+    with pytest.raises(ValueError, match="tensor 0 of the policy's memory"):
+        list(fx.stream_adaptive(countdown, [torch.arange(5)], policy, 8, batch_size=2))
+
+
+@pytest.mark.parametrize("mode", [torch.inference_mode, partial(torch.autocast, "cpu")])
+def test_a_mode_that_ends_after_the_first_result(mode):
+    inputs = torch.tensor([0, 3, 2, 1, 0, 2, 3, 1, 1]).half().split([1, 2, 2, 2, 2])
+    runs = fx.stream_adaptive(countdown, inputs, BELOW_ONE, 10**30, batch_size=4, shapes="masked")
+    with mode():
+        first = next(runs)
+    assert [run.index.tolist() for run in (first, *runs)] == [x.tolist() for x in inputs]
 
 
 @pytest.mark.parametrize(

@@ -42,10 +42,10 @@ def _outline(shape: torch.Size) -> tuple[int | None, tuple[int, ...], tuple[int,
 
 
 def _changed(
-    position: int, tensor: Tensor, dtype: torch.dtype, shape: list[int], device: torch.device
+    name: str, tensor: Tensor, dtype: torch.dtype, shape: list[int], device: torch.device
 ) -> ValueError:
     return ValueError(
-        f"tensor {position} of the state must keep its dtype and the shape of a row, with one row "
+        f"{name} must keep its dtype and the shape of a row, with one row "
         f"for each row of the batch: expected {dtype} {shape} on {device}, got {tensor.dtype} "
         f"{list(tensor.shape)} on {tensor.device}"
     )
@@ -85,6 +85,15 @@ class RowMover:
         self._slots_address, self._scratch_address = slots.data_ptr(), scratch.data_ptr()
         self._kept_alive = [*finished, index, scratch]
 
+    def _name(self, position: int) -> str:
+        """The loops put the policy's memory, which has no results, last."""
+        past = position - len(self._results)
+        return (
+            f"tensor {position} of the state"
+            if past < 0
+            else f"tensor {past} of the policy's memory"
+        )
+
     def __call__(
         self,
         live: list[Tensor],
@@ -109,7 +118,9 @@ class RowMover:
                 or tensor.dtype is not dtype
                 or tensor.device != device
             ):
-                raise _changed(len(table) // 5, tensor, dtype, [rows, *expected], device)
+                raise _changed(
+                    self._name(len(table) // 5), tensor, dtype, [rows, *expected], device
+                )
             address = 0
             if size >= 0:
                 kept.append(output := empty((size, *row_shape), strides, dtype))
@@ -124,7 +135,11 @@ class RowMover:
                     or (available or 0) < fresh.first + fresh.rows
                 ):
                     raise _changed(
-                        len(table) // 5, tensor, source.dtype, [rows, *source_shape], source.device
+                        self._name(len(table) // 5),
+                        tensor,
+                        source.dtype,
+                        [rows, *source_shape],
+                        source.device,
                     )
                 fresh_address = source.data_ptr() + fresh.first * row_bytes
             table += tensor.data_ptr(), fresh_address, address, finished, row_bytes

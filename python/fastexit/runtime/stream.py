@@ -15,6 +15,9 @@ from fastexit.runtime.arguments import Shapes, as_count, as_sizes, fitting_size
 from fastexit.runtime.layout import Layout, check_like, check_rows, count_rows
 from fastexit.runtime.rounds import AdaptiveResult, Mix, Rounds, Step
 
+# The caller may leave inference mode between two results.
+_writable_in_any_mode = partial(torch.inference_mode, False)
+
 
 def stream_adaptive(
     step: Step,
@@ -88,8 +91,9 @@ class _Stream:
         assert self._layouts is not None
         live = list(range(self._admitted))
         size = self._size_for(len(live))
-        places = torch.arange(size, device=self._device)
-        slots = torch.where(places < len(live), places, -1)
+        with _writable_in_any_mode():
+            places = torch.arange(size, device=self._device)
+            slots = torch.where(places < len(live), places, -1)
         first = [tensor[offset : offset + len(live)][slots] for tensor in inputs]
         state_layout, memory_layout = self._layouts
         rounds.state = state_layout.build(first[: state_layout.count])
@@ -116,8 +120,8 @@ class _Stream:
                 yield from self._release(live[0] if live else self._admitted)
                 if not self._ends:
                     return
-            if len(live) < size:  # Idle rows outlast the last round.
-                round_index.clamp_(max=max_rounds - 1)
+            if len(live) < size and now + 1 >= max_rounds:  # Idle rows outlast the last round.
+                round_index = round_index.clamp(max=max_rounds - 1)
 
     def _refill(
         self, stop: Tensor, rounds_run: Tensor, slots: Tensor, kept: int
@@ -138,7 +142,8 @@ class _Stream:
             tensors = self._mover(tensors, stop, rows, size, 0, fresh)
         else:
             check_rows("the state", outputs, rows, self._device)
-            check_like("the state", tensors[:split] + tensors[len(outputs) :], inputs)
+            check_like("the state", tensors[:split], inputs)
+            check_like("the policy's memory", tensors[len(outputs) :], inputs[split:])
             tensors = retire_rows(tensors, self._window, slots, stop, size, None, 0)
             _admit(fresh, tensors, slots, kept)
         round_index = tensors.pop(len(outputs) - 1)
@@ -165,7 +170,8 @@ class _Stream:
             piece = [tensor[first : first + taken] for tensor in self._latest]
             # The iterator may write its next input over this one.
             pieces.append([tensor.clone() for tensor in piece] if rows else piece)
-        return [torch.cat(parts) for parts in zip(*pieces, strict=True)] or self._latest, 0
+        with torch._C._DisableAutocast():  # It refuses to join tensors of the other half type.
+            return [torch.cat(parts) for parts in zip(*pieces, strict=True)] or self._latest, 0
 
     def _read_input(self) -> bool:
         for state in self._inputs:
@@ -180,7 +186,9 @@ class _Stream:
                 )
             check_rows("each input", tensors, rows, self._device)
             check_like("each input", tensors, self._latest)
-            self._latest = tensors + self._layouts[1].tensors(memory)
+            remembered = self._layouts[1].tensors(memory)
+            check_rows("the policy's memory", remembered, rows, device)
+            self._latest = tensors + remembered
             self._ends.append(self._admitted + rows)
             return True
         return False
@@ -192,7 +200,8 @@ class _Stream:
             return
         check_rows("the state", outputs, len(outputs[-1]), self._device)
         capacity = 2 * (self._admitted - self._yielded)
-        self._window = [like.new_empty(capacity, *like.shape[1:]) for like in old or outputs]
+        with _writable_in_any_mode():
+            self._window = [like.new_empty(capacity, *like.shape[1:]) for like in old or outputs]
         for new, results in zip(self._window, old, strict=False):
             new[: results.shape[0] - shift] = results[shift:]
         if self._rounds.is_direct and are_plain(self._window):
