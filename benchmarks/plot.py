@@ -17,6 +17,7 @@ def draw_speed_ups(suite: Suite, path: Path) -> None:
         axes.bar_label(bars, fmt="%.2f", fontsize=7, padding=2)
     axes.set_yticks(range(len(rows)), [row.name for row in rows], fontsize=7)
     axes.set_ylim(len(rows), -1)
+    axes.margins(x=0.08)  # Room for the longest bar's label.
     axes.axvline(1, color="black", linewidth=0.8)
     axes.set_xlabel("speed-up over the best of eager and torch.compile")
     axes.set_title(suite["hardware"], fontsize=9)
