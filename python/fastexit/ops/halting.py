@@ -67,10 +67,8 @@ def halt(
     act_eps = None if act_eps is None else as_float("act_eps", act_eps)
     outputs = gate_ops.halt(*gates, tail, shared, thresholds, uniform, act_eps)
     if dim != -1:
-        outputs = list(outputs)  # torch.compile cannot assign to an op's own list.
-        # Reach, mass and cdf, and ACT's weights.
-        for place in (0, 1, 2) if act_eps is None else (0, 1, 2, -3):
-            outputs[place] = outputs[place].movedim(-1, dim)
+        per_round = gates.values.dim()
+        outputs = [x.movedim(-1, dim) if x.dim() == per_round else x for x in outputs]
     if threshold is None:
         outputs = [*outputs[:4], None, *outputs[4:]]
     if uniform is None:

@@ -34,7 +34,7 @@ def accepting_dtensors(
 
     def call(*args: Any) -> Any:
         first = args[0][0] if type(args[0]) is list else args[0]
-        if type(first) is Tensor or not is_dtensor(first):
+        if not is_dtensor(first):
             return function(*args)
         rows = first.shape[: max(first.dim() - inner_axes(*args), 0)]
         return _run_on_local_rows(function, args, first.device_mesh, rows, shared, draws)
