@@ -3,7 +3,7 @@
 from itertools import permutations, product
 
 import torch
-from fastexit.ops.launch import describe_matrix
+from fastexit.ops.row_layout import describe_matrix
 
 
 def test_a_matrix_is_what_reshape_gives_and_is_copied_no_more_often():

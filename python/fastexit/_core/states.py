@@ -145,11 +145,9 @@ def check_like(name: str, tensor: Tensor, shape: Sequence[int], like: Tensor) ->
 def check_states(states: States) -> None:
     _check_axes(states)
     check_rounds(states.rounds)
-    if not states.stacked:
-        first = states.tensors[0]
-        shape = first.shape
-        for place, state in enumerate(states.tensors[1:], 1):
-            check_like(f"states[{place}], like states[0],", state, shape, first)
+    first = states.tensors[0]
+    for place, state in enumerate(states.tensors[1:], 1):
+        check_like(f"states[{place}], like states[0],", state, first.shape, first)
 
 
 def check_mix(states: States, weights: Tensor) -> None:
@@ -166,6 +164,11 @@ def check_index(index: Tensor, rows: torch.Size, device: torch.device) -> None:
     check_device("index", index, device)
     if index.shape != rows:
         raise ValueError(f"index must have shape {list(rows)}, got {list(index.shape)}")
+
+
+def check_select(states: States, index: Tensor) -> None:
+    check_states(states)
+    check_index(index, states.rows, states.tensors[0].device)
 
 
 def check_index_values(index: Tensor, rounds: int) -> None:

@@ -13,12 +13,11 @@ from fastexit.ops.allocation import remembering
 from fastexit.ops.launch import (
     HUGE_PAGE_ELEMENTS,
     as_column,
-    as_matrix,
-    describe_matrix,
+    column_args,
     launch,
-    matrix_args,
     prefer_huge_pages,
 )
+from fastexit.ops.row_layout import describe_matrix
 
 # The kernel's outputs, in the order of its arguments.
 REACH, MASS, CDF, EXPECTED_ROUNDS, THRESHOLD_INDEX, SAMPLE_INDEX = range(6)
@@ -115,8 +114,8 @@ def run_forward(gates: Gates, request: Request) -> list[Tensor]:
         described,
         log_mass,
         threshold,
-        matrix_args(limits),
-        matrix_args(draws),
+        column_args(limits),
+        column_args(draws),
         act_eps,
         not outputs[0].is_contiguous(),
         *pointers,
@@ -152,15 +151,15 @@ def run_backward(
         return result
     prefer_huge_pages([result])
     described, _alive = gate_args(gates, tail)
-    matrices = [None if grad is None else as_matrix(grad) for grad in grads[: len(PER_ROUND)]]
+    matrices = [None if grad is None else describe_matrix(grad) for grad in grads[: len(PER_ROUND)]]
     columns = [None if grad is None else grad.reshape(-1) for grad in grads[len(PER_ROUND) :]]
     args = (
         described,
         log_mass,
         act_eps,
-        *map(matrix_args, matrices),
-        *map(matrix_args, columns),
-        matrix_args(as_matrix(result)),
+        *(None if matrix is None else matrix[0] for matrix in matrices),
+        *map(column_args, columns),
+        describe_matrix(result)[0],
     )
     if launch(_native.kernels.halt_backward, args, result):
         check_gate_values(gates)

@@ -2,8 +2,7 @@
 
 import warnings
 from collections.abc import Callable, Iterable
-from functools import cache, lru_cache
-from itertools import pairwise
+from functools import cache
 
 import torch
 from torch import Tensor
@@ -68,41 +67,15 @@ def address(tensor: Tensor | None) -> int | None:
     return None if tensor is None else tensor.data_ptr()
 
 
-def as_matrix(tensor: Tensor) -> Tensor:
-    """[rows, rounds]: a view whenever the rows are evenly spaced, otherwise a copy."""
-    return tensor.reshape(-1, tensor.shape[-1])
-
-
-def matrix_args(matrix: Tensor | None) -> tuple[int, ...] | None:
-    """The native `Matrix`, or the native `Column` for a tensor of one axis."""
-    if matrix is None:
-        return None
-    return matrix.data_ptr(), DTYPE_CODES[matrix.dtype], *matrix.stride()
-
-
-def describe_matrix(tensor: Tensor) -> tuple[object, Tensor]:
-    """`matrix_args(as_matrix(tensor))`, and the tensor that must outlive the launch.
-
-    It makes no view, which would cost more than a small kernel does.
-    """
-    shape = tensor.shape
-    strides = None if tensor.is_contiguous() else _matrix_strides(shape, tensor.stride())
-    if strides is None:
-        tensor, strides = tensor.contiguous(), (shape[-1], 1)
-    return (tensor.data_ptr(), DTYPE_CODES[tensor.dtype], *strides), tensor
-
-
-@lru_cache(maxsize=1024)
-def _matrix_strides(shape: torch.Size, strides: tuple[int, ...]) -> tuple[int, int] | None:
-    """None when the rows are not evenly spaced."""
-    axes = [(size, step) for size, step in zip(shape[:-1], strides, strict=False) if size > 1]
-    if any(outer != size * step for (_, outer), (size, step) in pairwise(axes)):
-        return None
-    return axes[-1][1] if axes else shape[-1] * strides[-1], strides[-1]
-
-
 def as_column(tensor: Tensor, rows: torch.Size) -> Tensor:
     """One float32 or float64 value a row."""
     if tensor.itemsize < 4:
         tensor = tensor.float()
     return tensor.expand(rows).reshape(-1)
+
+
+def column_args(column: Tensor | None) -> tuple[int, ...] | None:
+    """The native `Column`."""
+    if column is None:
+        return None
+    return column.data_ptr(), DTYPE_CODES[column.dtype], *column.stride()

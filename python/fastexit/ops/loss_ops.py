@@ -15,12 +15,12 @@ from fastexit.ops.gate_ops import GATE_FIELDS, GATES_SCHEMA
 from fastexit.ops.launch import (
     address,
     as_column,
-    as_matrix,
+    column_args,
     launch,
-    matrix_args,
     prefer_huge_pages,
 )
 from fastexit.ops.registry import Implementation, define_op
+from fastexit.ops.row_layout import describe_matrix
 from fastexit.reference.objective import row_losses
 
 INPUTS_SCHEMA = (
@@ -51,12 +51,13 @@ def _prior_in_use(objective: Objective) -> Tensor | None:
 def _input_args(gates: Gates, objective: Objective) -> tuple[tuple[object, ...], object]:
     """The native `Gates` and `Objective` structs, and the tensors that must outlive the launch."""
     described, alive = gate_args(gates, objective.tail)
-    losses, mask, prior = as_matrix(objective.losses), objective.mask, _prior_in_use(objective)
+    matrix, losses = describe_matrix(objective.losses)
+    mask, prior = objective.mask, _prior_in_use(objective)
     log_prior = None if prior is None else prior.log().to(result_dtype(losses.dtype))
     if mask is not None:
         mask = mask.expand(gates.values.shape[:-1]).contiguous()
     terms = (
-        matrix_args(losses),
+        matrix,
         objective.round_cost,
         objective.exit_entropy_weight + objective.prior_weight,
         objective.prior_weight,
@@ -130,9 +131,9 @@ def _run_backward(
     column = as_column(grad, values.shape[:-1])
     args = (
         *inputs,
-        matrix_args(column),
-        matrix_args(as_matrix(results[0])) if of_gates else None,
-        matrix_args(as_matrix(results[-1])) if of_losses else None,
+        column_args(column),
+        describe_matrix(results[0])[0] if of_gates else None,
+        describe_matrix(results[-1])[0] if of_losses else None,
     )
     if launch(_native.kernels.loss_backward, args, values):
         _check_values(gates, objective)

@@ -1,6 +1,7 @@
-"""Describes big tensors to the kernels as dense rows behind strided axes, to avoid a copy."""
+"""Describes tensors to the kernels as rows behind strided axes, to avoid a copy."""
 
 from collections.abc import Sequence
+from functools import lru_cache
 from math import prod
 from typing import NamedTuple
 
@@ -64,3 +65,24 @@ def lay_out(
         for x, each in zip(tensors, strides, strict=True)
     ]
     return RowLayout((dtype, count, middle, inner, length), described, tensors)
+
+
+def describe_matrix(tensor: Tensor) -> tuple[object, Tensor]:
+    """The native `Matrix` [rows, rounds], and the tensor that must outlive the launch.
+
+    That is a copy only if the rows are not evenly spaced. No view is made, since one costs more
+    than a small kernel does.
+    """
+    shape = tensor.shape
+    strides = None if tensor.is_contiguous() else _matrix_strides(shape, tensor.stride())
+    if strides is None:
+        tensor, strides = tensor.contiguous(), (shape[-1], 1)
+    return (tensor.data_ptr(), DTYPE_CODES[tensor.dtype], *strides), tensor
+
+
+@lru_cache(maxsize=1024)
+def _matrix_strides(shape: torch.Size, strides: tuple[int, ...]) -> tuple[int, int] | None:
+    levels = _merge_axes(shape[:-1], [strides])
+    if len(levels) > 1:
+        return None
+    return strides[levels[0][1]] if levels else shape[-1] * strides[-1], strides[-1]

@@ -41,16 +41,6 @@ def _outline(shape: torch.Size) -> tuple[int | None, tuple[int, ...], tuple[int,
     return shape[0] if shape else None, tuple(shape[1:]), strides
 
 
-def _changed(
-    name: str, tensor: Tensor, dtype: torch.dtype, shape: list[int], device: torch.device
-) -> ValueError:
-    return ValueError(
-        f"{name} must keep its dtype and the shape of a row, with one row "
-        f"for each row of the batch: expected {dtype} {shape} on {device}, got {tensor.dtype} "
-        f"{list(tensor.shape)} on {tensor.device}"
-    )
-
-
 class FreshRows(NamedTuple):
     """Rows that join the next batch, after those that go on."""
 
@@ -85,13 +75,22 @@ class RowMover:
         self._slots_address, self._scratch_address = slots.data_ptr(), scratch.data_ptr()
         self._kept_alive = [*finished, index, scratch]
 
-    def _name(self, position: int) -> str:
+    def _changed(
+        self,
+        position: int,
+        tensor: Tensor,
+        dtype: torch.dtype,
+        shape: list[int],
+        device: torch.device,
+    ) -> ValueError:
         """The loops put the policy's memory, which has no results, last."""
-        past = position - len(self._results)
-        return (
-            f"tensor {position} of the state"
-            if past < 0
-            else f"tensor {past} of the policy's memory"
+        name = "the state"
+        if position >= len(self._results):
+            name, position = "the policy's memory", position - len(self._results)
+        return ValueError(
+            f"tensor {position} of {name} must keep its dtype and the shape of a row, with one row "
+            f"for each row of the batch: expected {dtype} {shape} on {device}, got {tensor.dtype} "
+            f"{list(tensor.shape)} on {tensor.device}"
         )
 
     def __call__(
@@ -109,7 +108,7 @@ class RowMover:
         kept: list[Tensor] = []
         table: list[int] = []
         device, results, empty = self._device, iter(self._results), empty_beside(self._slots)
-        for tensor in live:
+        for position, tensor in enumerate(live):
             count, row_shape, strides = _outline(tensor.shape)
             dtype, expected, finished = next(results, None) or (tensor.dtype, row_shape, 0)
             if (
@@ -118,15 +117,13 @@ class RowMover:
                 or tensor.dtype is not dtype
                 or tensor.device != device
             ):
-                raise _changed(
-                    self._name(len(table) // 5), tensor, dtype, [rows, *expected], device
-                )
+                raise self._changed(position, tensor, dtype, [rows, *expected], device)
             address = 0
             if size >= 0:
                 kept.append(output := empty((size, *row_shape), strides, dtype))
                 address = output.data_ptr()
             row_bytes, fresh_address = tensor.nbytes // rows, 0
-            if fresh and (source := fresh.sources[len(table) // 5]) is not None:
+            if fresh and (source := fresh.sources[position]) is not None:
                 available, source_shape, _ = _outline(source.shape)
                 if (
                     source_shape != row_shape
@@ -134,12 +131,8 @@ class RowMover:
                     or source.device != device
                     or (available or 0) < fresh.first + fresh.rows
                 ):
-                    raise _changed(
-                        self._name(len(table) // 5),
-                        tensor,
-                        source.dtype,
-                        [rows, *source_shape],
-                        source.device,
+                    raise self._changed(
+                        position, tensor, source.dtype, [rows, *source_shape], source.device
                     )
                 fresh_address = source.data_ptr() + fresh.first * row_bytes
             table += tensor.data_ptr(), fresh_address, address, finished, row_bytes

@@ -16,12 +16,12 @@ from fastexit._core.states import (
     check_like,
     check_mix,
     check_rounds,
-    check_states,
+    check_select,
 )
 from fastexit.ops.allocation import remembering
 from fastexit.ops.gate_kernels import empty_per_round
-from fastexit.ops.launch import as_matrix, describe_matrix, launch, matrix_args, prefer_huge_pages
-from fastexit.ops.row_layout import lay_out
+from fastexit.ops.launch import launch, prefer_huge_pages
+from fastexit.ops.row_layout import describe_matrix, lay_out
 
 # As in csrc/api/states.h.
 SHORT_LIST = 32
@@ -128,19 +128,20 @@ def run_mix_backward(
     count = len(tensors)
     grad_states = results[: count * for_states]
     prefer_huge_pages(grad_states)
-    layout, matrix = lay_out(grad.shape[:-1], [*tensors, grad], grad_states), as_matrix(weights)
+    layout = lay_out(grad.shape[:-1], [*tensors, grad], grad_states)
+    matrix, weights = describe_matrix(weights)
     grad_weights = dots = None
     if for_weights:
-        grad_weights = as_matrix(results[-1])
+        grad_weights, _ = describe_matrix(results[-1])
         parts = -(-grad.shape[-1] * grad.itemsize // PART_BYTES)
         dots = weights.new_empty(weights.numel() * parts)
     alive: list[object] = []
     args = (
-        (layout.shape, weights.shape[-1], matrix_args(matrix), interpolate),
+        (layout.shape, weights.shape[-1], matrix, interpolate),
         _states_args(stacked, layout.tensors[:count], layout.rows[:count], alive),
         layout.rows[count],
         _states_args(stacked, grad_states, layout.rows[count + 1 :], alive),
-        matrix_args(grad_weights),
+        grad_weights,
         None if dots is None else dots.data_ptr(),
     )
     launch(_native.kernels.mix_backward, args, grad)
@@ -174,15 +175,13 @@ def allocate_selected(
     tensors: list[Tensor], stacked: bool, index: Tensor, validate: bool
 ) -> Tensor:
     states = States(tensors, stacked)
-    check_states(states)
-    check_index(index, states.rows, tensors[0].device)
+    check_select(states, index)
     return _empty_result(states)
 
 
 def run_select(tensors: list[Tensor], stacked: bool, index: Tensor, validate: bool) -> Tensor:
     states = States(tensors, stacked)
-    check_states(states)
-    check_index(index, states.rows, tensors[0].device)
+    check_select(states, index)
     (selected,) = _real_result(tensors[0], stacked)
     if validate and not index.is_cpu:
         check_index_values(index, states.rounds)

@@ -7,10 +7,9 @@ from torch import Tensor
 
 from fastexit._core.states import (
     States,
-    check_index,
     check_index_values,
     check_mix,
-    check_states,
+    check_select,
     parse_index,
     parse_states,
     parse_weights,
@@ -32,8 +31,7 @@ def mix(states: States, weights: Tensor, interpolate: bool) -> Tensor:
 
 
 def select(states: States, index: Tensor, validate: bool) -> Tensor:
-    check_states(states)
-    check_index(index, states.rows, states.tensors[0].device)
+    check_select(states, index)
     if validate or index.is_cpu:
         check_index_values(index, states.rounds)
     index = index.clamp(0, states.rounds - 1).unsqueeze(-1)

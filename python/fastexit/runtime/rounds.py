@@ -86,8 +86,6 @@ class Rounds:
         if stop is None:
             self.memory, stop = self.policy.step(self.memory, signals, round_index)
             check_stop(stop, rows)
-            if isinstance(round_index, Tensor):  # A stream's inputs may use this policy's buffers.
-                stop = stop.clone()
         if is_last is not False:
             stop = stop | is_last
         if self.mix is not None:

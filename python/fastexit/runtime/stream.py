@@ -132,6 +132,7 @@ class _Stream:
         rounds, start, rows = self._rounds, self._admitted, stop.shape[0]
         outputs = [*rounds.outputs(), rounds_run]
         self._make_room(outputs, slots)
+        stop = stop.clone()  # The iterator may run the same policy, which may reuse its buffer.
         inputs, offset = self._take(self._batch_size - kept)
         arrived = range(start, self._admitted)
         tensors, size = outputs + rounds.remembered(), self._size_for(kept + len(arrived))
