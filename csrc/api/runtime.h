@@ -14,6 +14,9 @@ struct RowArray {
   int64_t row_bytes;
 };
 
+// The most CUDA blocks that share a partition.
+constexpr int kPartitionBlocks = 256;
+
 // Copies the rows that stop to their slots among the results, and packs the others in order.
 struct RetireRows {
   static constexpr const char* kName = "retire_rows";
@@ -29,14 +32,16 @@ struct RetireRows {
   int64_t capacity;    // The number of results.
   int64_t* index;      // [capacity], or null: gets `round_index` for each row that stops.
   int64_t round_index;
-  int64_t* scratch;        // [rows + size]
+  int64_t* scratch;        // [kPartitionBlocks + rows + size]
   const RowArray* arrays;  // In host memory, for CUDA too.
   int array_count;
 
-  // Where each row goes among the results, or -1.
-  FASTEXIT_INLINE int64_t* targets() const { return scratch; }
+  // How many rows go on in each CUDA block's part of the batch.
+  FASTEXIT_INLINE int64_t* block_counts() const { return scratch; }
+  // Where each row goes among the results. Negative for a row that does not.
+  FASTEXIT_INLINE int64_t* targets() const { return scratch + kPartitionBlocks; }
   // Which row each row of the next batch comes from. Fresh rows are numbered after the live ones.
-  FASTEXIT_INLINE int64_t* sources() const { return scratch + rows; }
+  FASTEXIT_INLINE int64_t* sources() const { return targets() + rows; }
 
   int64_t bytes() const {
     int64_t row_bytes = 0;

@@ -18,6 +18,8 @@ from fastexit.ops.launch import launch
 from fastexit.ops.registry import define_op
 from fastexit.reference import rows as reference
 
+PARTITION_BLOCKS = 256  # As in csrc/api/runtime.h.
+
 
 def _check_vector(
     name: str, vector: Tensor, dtype: torch.dtype, length: int, device: torch.device
@@ -70,7 +72,7 @@ class RowMover:
                 )
             self._results.append((result.dtype, row_shape, result.data_ptr()))
         self._slots, self._most_rows = slots, slots.numel()
-        scratch = slots.new_empty(2 * self._most_rows)
+        scratch = slots.new_empty(PARTITION_BLOCKS + 2 * self._most_rows)
         self._index_address = None if index is None else index.data_ptr()
         self._slots_address, self._scratch_address = slots.data_ptr(), scratch.data_ptr()
         self._kept_alive = [*finished, index, scratch]
