@@ -165,6 +165,8 @@ bool select_part(const SelectStates& args, const Part& part) {
       char* const state = args.states.at<char>(round, part.index) + offset;
       round == chosen ? memcpy(state, selected, bytes) : memset(state, 0, bytes);
     }
+  } else if (chosen < 0) {
+    memset(selected, 0, bytes);
   } else {
     memcpy(selected, args.states.at<char>(chosen, part.index) + offset, bytes);
   }

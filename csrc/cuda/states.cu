@@ -103,9 +103,13 @@ __global__ void __launch_bounds__(kTeamBlockThreads)
   const StateShare<Word> share(member, member.part, words);
   const int chosen = clamp_index(args.index[member.row], args.rounds);
 
-  Word *const state = states.at<Word>(chosen, index), *const selected =
-                                                          args.selected.at<Word>(index);
-  share.store(args.backward ? state : selected, share.load(args.backward ? selected : state));
+  Word* const selected = args.selected.at<Word>(index);
+  if (chosen >= 0) {
+    Word* const state = states.at<Word>(chosen, index);
+    share.store(args.backward ? state : selected, share.load(args.backward ? selected : state));
+  } else if (!args.backward) {
+    share.store(selected, {});
+  }
   if (!args.backward) return;
   for (int round = 0; round < args.rounds; ++round) {
     if (round != chosen) share.store(states.at<Word>(round, index), {});

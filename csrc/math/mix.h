@@ -49,8 +49,9 @@ FASTEXIT_INLINE void chain_interpolation(const Mix& mix, int64_t row, const Matr
   }
 }
 
+// -1 marks padding, which has no round.
 FASTEXIT_INLINE int clamp_index(int64_t index, int rounds) {
-  return static_cast<int>(larger<int64_t>(0, smaller<int64_t>(index, rounds - 1)));
+  return static_cast<int>(larger<int64_t>(-1, smaller<int64_t>(index, rounds - 1)));
 }
 
 }  // namespace fastexit

@@ -205,16 +205,23 @@ def test_empty(device, op, shape):
     assert all(x.equal(torch.zeros_like(chooser)) for x in grad_weights)
 
 
-@pytest.mark.parametrize("index, clamped", [(-1, 0), (2, 1), (2**32, 1)])
-def test_index_out_of_range(ops, index, clamped):
+@pytest.mark.parametrize("index, on_cuda", [(-2, 0), (2, 2), (2**32, 2)])
+def test_index_out_of_range(ops, index, on_cuda):
     states, index = ops.tensor([[[1.0], [2.0]]] * 2), ops.tensor([0, index])
     if ops.is_cuda_kernel:
-        assert ops.select_states(states, index)[1].equal(states[1, clamped])
+        assert ops.select_states(states, index)[1].item() == on_cuda
     if ops.name != "emulated":
-        with pytest.raises(
-            ValueError, match=rf"index must be from 0 to 1, got {index[1]} at \[1\]"
-        ):
+        with pytest.raises(ValueError, match=rf"or from 0 to 1, got {index[1]} at \[1\]"):
             ops.select_states(states, index, validate=ops.is_cuda_kernel)
+
+
+@pytest.mark.parametrize("as_list", [False, True])
+def test_padding_selects_zeros_and_gets_no_gradient(ops, as_list):
+    states = ops.tensor([[[1.0], [2.0]], [[torch.nan], [4.0]]], grad=True)
+    selected = ops.select_states(states.unbind(1) if as_list else states, ops.tensor([1, -1]))
+    selected.sum().backward()
+    assert selected.tolist() == [[2], [0]]
+    assert states.grad.tolist() == [[[0], [1]], [[0], [0]]]
 
 
 def test_offsets_past_32_bits(backend):

@@ -172,8 +172,8 @@ def check_select(states: States, index: Tensor) -> None:
 
 
 def check_index_values(index: Tensor, rounds: int) -> None:
-    requirement = f"index must be from 0 to {rounds - 1}"
-    check_values(requirement, index, lambda index: (index < 0) | (index >= rounds))
+    requirement = f"index must be -1, for padding, or from 0 to {rounds - 1}"
+    check_values(requirement, index, lambda index: (index < -1) | (index >= rounds))
 
 
 def promote(name: str, current: Tensor, previous: Tensor) -> tuple[Tensor, Tensor]:

@@ -55,6 +55,7 @@ def select_states(
     Args:
         states: [..., rounds, hidden], or a list with one [..., hidden] tensor a round.
         index: Zero-based integers, [...], where an axis may be 1.
+            Padding is -1, and gives zeros.
         dim: The rounds axis of stacked states, not counting the hidden axis.
         validate: On CUDA, waits for the device so that an index out of range raises, as it always
             does on the CPU. Otherwise such an index is clamped.
