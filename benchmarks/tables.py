@@ -34,6 +34,18 @@ def early_exit_cells(row: Row) -> dict[str, str]:
     return found
 
 
+def headroom_cells(job: str, counts: dict[str, float]) -> dict[str, str]:
+    return {
+        "job": job,
+        "bytes a row": str(counts["bytes"]),
+        "instructions a byte": f"{counts['instructions'] / counts['bytes']:.2f}",
+        "headroom": f"{counts['headroom']:.2f}",
+        "registers": str(counts["registers"]),
+        "spills": f"{counts['local_accesses']:g}",
+        "stored sectors' fill": f"{counts['store_fill']:.0%}",
+    }
+
+
 def cells(row: Row) -> dict[str, str]:
     if "ideal" in row.contenders["fastexit"]:
         return early_exit_cells(row)

@@ -79,7 +79,7 @@ Readout<double, kCompare> summarize(const Stored* current, const Stored* previou
       const auto u = kCompare ? stretch.load(previous, kMasked<Real>) - previous_origin : v;
       stretch.prefetch(current, kBlockBytes);
       if constexpr (kCompare) stretch.prefetch(previous, kBlockBytes);
-      sums.template add<kCompare>(softmax_terms<kCompare>(v, u),
+      sums.template add<kCompare>(with_logit<kCompare>(v, u),
                                   [](const auto& terms)
                                       FASTEXIT_INLINE_LAMBDA { return sum_of_vectors(terms); });
     });
@@ -132,9 +132,8 @@ Status run_short_rows(const ReadoutSignals& args, int64_t begin, int64_t end) {
     }
     SoftmaxSums<V> sums;
     for (int k = 0; k < shape.length; ++k) {
-      sums.template add<kCompare>(
-          softmax_terms<kCompare>(V::load(current[k]) - origin_of(top.first),
-                                  V::load(previous[k]) - origin_of(previous_top)));
+      sums = with_logit<kCompare>(V::load(current[k]) - origin_of(top.first),
+                                  V::load(previous[k]) - origin_of(previous_top), sums);
     }
 
     const auto write = [&](void* column, V values) FASTEXIT_INLINE_LAMBDA {

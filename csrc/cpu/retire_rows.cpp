@@ -41,8 +41,7 @@ template <>
 Status run<kIsa>(const RetireRows& args, int threads) {
   int64_t kept = 0;
   for (int64_t row = 0; row < args.rows; ++row) {
-    const int64_t slot = settle_row(args, row);
-    if (slot >= 0) place_row(args, kept++, row, slot);
+    if (settle_row(args, row)) place_row(args, kept++, row, surviving_slot(args, row));
   }
   for (int64_t place = kept; place < args.size; ++place) place_filler(args, place, kept);
   for (int k = 0; k < args.array_count; ++k) {

@@ -61,14 +61,10 @@ FASTEXIT_INLINE V exp_nonpositive(const V& argument) {
 
 template <class V, class Real = typename V::Real>
 FASTEXIT_INLINE V log1p_small(const V& x) {
-  // log(1 + x) = 2 atanh(s), with s = x / (2 + x) within 1/3 of 0.
-  const V twice = x / multiply_add(x, Real(0.5), 1), square = twice * twice;
   if constexpr (kIsSingle<Real>) {
-    // A minimax fit, within 5e-9 of the result.
-    const V low = multiply_add(square, 0x1.99d208p-7f, 0x1.555502p-4f);
-    const V high = multiply_add(square, 0x1.1ed7cep-11f, 0x1.1ebd0ap-9f);
-    return multiply_add(twice * square, multiply_add(high, square * square, low), twice);
+    return log1p_by_atanh(x);
   } else {
+    const V twice = x / multiply_add(x, 0.5, 1), square = twice * twice;
     return multiply_add(twice * square * 0.25, atanh_series<1, 16>(square * 0.25), twice);
   }
 }

@@ -4,7 +4,7 @@
 #include <cuda_runtime.h>
 
 #include "api/backends.h"
-#include "math/storage.h"
+#include "api/types.h"
 
 namespace fastexit::cuda {
 
@@ -13,25 +13,10 @@ constexpr int kWarpSize = 32;
 // The most that a block gets on every card without opting in to more.
 constexpr int kMaxSharedBytes = 48 * 1024;
 
-// The widest load or store that a thread can make.
-template <class Stored>
-struct alignas(16) Pack {
-  static constexpr int kCount = 16 / sizeof(Stored);
-  Stored items[kCount];
-};
+// A block of either tile of the scans.
+constexpr int kTileThreads = 128;
 
-// Through uint4, since the compiler may split the copy of a struct of halves.
-template <class Stored>
-__device__ __forceinline__ Pack<Stored> load_pack(const Stored* from) {
-  return bit_cast<Pack<Stored>>(*reinterpret_cast<const uint4*>(from));
-}
-
-template <class Stored>
-__device__ __forceinline__ void store_pack(Stored* to, Pack<Stored> pack) {
-  *reinterpret_cast<uint4*>(to) = bit_cast<uint4>(pack);
-}
-
-extern __shared__ Pack<char> shared_bytes[];
+extern __shared__ uint4 shared_bytes[];
 
 template <class T>
 __device__ __forceinline__ T* shared_memory() {

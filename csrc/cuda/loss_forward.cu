@@ -15,9 +15,9 @@ __global__ void __launch_bounds__(kMaxSumThreads)
   double loss = 0, rows = 0;
 #pragma unroll 8
   for (int64_t tile = threadIdx.x; tile < tiles; tile += blockDim.x) {
-    const Pack<double> sums = load_pack(partial_sums + 2 * tile);
-    loss += sums.items[0];
-    rows += sums.items[1];
+    const auto sums = Packed<double, 2>::load(partial_sums + 2 * tile);
+    loss += sums[0];
+    rows += sums[1];
   }
   loss = block_sum(loss);
   rows = block_sum(rows);
@@ -32,7 +32,7 @@ Error run_and_sum(const Scan& op, const LossForward& args, void* stream) {
   using Real = typename Scan::Real;
   const Error error = run_scan(op, stream);
   if (error || !args.total) return error;
-  const int64_t tiles = ceil_div<int64_t>(op.gates.rows, choose_shape(op).rows);
+  const int64_t tiles = count_blocks(op);
   const int threads = tiles > kMaxSumThreads ? kMaxSumThreads : kTileThreads;
   return launch(add_partial_sums<Real>, 1, threads, sizeof(double) * threads / kWarpSize, stream,
                 args.partial_sums, tiles, static_cast<Real*>(args.total), args.count);

@@ -1,24 +1,53 @@
 #include "math/retire_rows.h"
 
-#include "cuda/launch.cuh"
+#include "cuda/block_sum.cuh"
+#include "math/scalar.h"
 
 namespace fastexit::cuda {
 namespace {
 
-constexpr int kPartitionThreads = 1024;
+constexpr int kPartitionThreads = 512;
+// One block takes about as long over this many rows as a second launch does.
+constexpr int kRowsForOneBlock = 4096;
 constexpr int kMoveThreads = 256;
 constexpr int kArraysPerLaunch = 32;
+static_assert(kPartitionBlocks <= kPartitionThreads, "a thread reads one block's count");
 
-// One block walks the batch, so the partition is stable and needs no pass between blocks. A slot is
-// only ever written at or before the row that it was read from, with a barrier in between.
-__global__ void __launch_bounds__(kPartitionThreads) partition_kernel(const RetireRows args) {
+// A block's rows. Neighbouring blocks have neighbouring spans, so the partition is stable.
+struct Span {
+  int64_t begin, end;
+
+  __device__ __forceinline__ Span(const RetireRows& args, int64_t rows_per_block)
+      : begin(blockIdx.x * rows_per_block), end(smaller(begin + rows_per_block, args.rows)) {}
+};
+
+// Every thread gets the sum.
+__device__ __forceinline__ int64_t shared_sum(int64_t value) {
+  value = block_sum(value);
+  if (threadIdx.x == 0) *shared_memory<int64_t>() = value;
+  __syncthreads();
+  value = *shared_memory<int64_t>();
+  __syncthreads();
+  return value;
+}
+
+// Returns how many of this thread's rows go on.
+__device__ __forceinline__ int64_t settle_span(const RetireRows& args, Span span) {
+  int64_t kept = 0;
+  for (int64_t row = span.begin + threadIdx.x; row < span.end; row += blockDim.x) {
+    kept += settle_row(args, row);
+  }
+  return kept;
+}
+
+// Packs the rows that go on, after `kept` earlier ones. Returns how many there then are.
+__device__ __forceinline__ int64_t place_span(const RetireRows& args, Span span, int64_t kept) {
   int* const warp_counts = shared_memory<int>();
   const int lane = threadIdx.x % kWarpSize, warp = threadIdx.x / kWarpSize;
   const int warps = blockDim.x / kWarpSize;
-  int64_t kept = 0;
-  for (int64_t first = 0; first < args.rows; first += blockDim.x) {
+  for (int64_t first = span.begin; first < span.end; first += blockDim.x) {
     const int64_t row = first + threadIdx.x;
-    const int64_t slot = row < args.rows ? settle_row(args, row) : -1;
+    const int64_t slot = row < span.end ? surviving_slot(args, row) : -1;
     const unsigned votes = __ballot_sync(~0u, slot >= 0);
     if (lane == 0) warp_counts[warp] = __popc(votes);
     __syncthreads();
@@ -30,9 +59,51 @@ __global__ void __launch_bounds__(kPartitionThreads) partition_kernel(const Reti
     if (slot >= 0) place_row(args, place, row, slot);
     __syncthreads();
   }
-  for (int64_t place = kept + threadIdx.x; place < args.size; place += blockDim.x) {
+  return kept;
+}
+
+__device__ __forceinline__ void place_fillers(const RetireRows& args, int64_t kept) {
+  const int64_t thread = blockIdx.x * blockDim.x + threadIdx.x, threads = gridDim.x * blockDim.x;
+  for (int64_t place = kept + thread; place < args.size; place += threads) {
     place_filler(args, place, kept);
   }
+}
+
+// The first barrier in `place_span` comes between the last read of a slot and the first write.
+__global__ void __launch_bounds__(kPartitionThreads) partition_kernel(const RetireRows args) {
+  const Span span(args, args.rows);
+  settle_span(args, span);
+  place_fillers(args, place_span(args, span, 0));
+}
+
+// Many blocks take two launches, since each needs the counts of all the others.
+__global__ void __launch_bounds__(kPartitionThreads)
+    settle_kernel(const RetireRows args, const int64_t rows_per_block) {
+  const int64_t kept = block_sum(settle_span(args, Span(args, rows_per_block)));
+  if (threadIdx.x == 0) args.block_counts()[blockIdx.x] = kept;
+}
+
+__global__ void __launch_bounds__(kPartitionThreads)
+    place_kernel(const RetireRows args, const int64_t rows_per_block) {
+  const int64_t count = threadIdx.x < gridDim.x ? args.block_counts()[threadIdx.x] : 0;
+  place_span(args, Span(args, rows_per_block), shared_sum(threadIdx.x < blockIdx.x ? count : 0));
+  place_fillers(args, shared_sum(count));
+}
+
+Error partition(const RetireRows& args, void* stream) {
+  constexpr size_t kShared = sizeof(int64_t) * kPartitionThreads / kWarpSize;
+  if (args.rows <= kRowsForOneBlock) {
+    const int threads = smaller(int(args.rows / kWarpSize + 1) * kWarpSize, kPartitionThreads);
+    return launch(partition_kernel, 1, threads, kShared, stream, args);
+  }
+  const int64_t rows_per_block =
+      ceil_div<int64_t>(args.rows, kPartitionBlocks * kPartitionThreads) * kPartitionThreads;
+  const auto run_blocks = [&](auto kernel) {
+    return launch(kernel, ceil_div(args.rows, rows_per_block), kPartitionThreads, kShared, stream,
+                  args, rows_per_block);
+  };
+  const Error error = run_blocks(settle_kernel);
+  return error || args.size <= 0 ? error : run_blocks(place_kernel);
 }
 
 struct Move {
@@ -90,9 +161,7 @@ int widest_unit(const RowArray& array) {
 
 template <>
 Error run(const RetireRows& args, void* stream) {
-  const int warps = args.rows >= kPartitionThreads ? kPartitionThreads / kWarpSize
-                                                   : static_cast<int>(args.rows / kWarpSize) + 1;
-  Error error = launch(partition_kernel, 1, warps * kWarpSize, warps * sizeof(int), stream, args);
+  Error error = partition(args, stream);
   for (int first = 0; first < args.array_count && !error; first += kArraysPerLaunch) {
     Moves moves{};
     int64_t blocks = 0;

@@ -1,21 +1,82 @@
-// Cuts a scan over gates into tiles, one a block.
+// Cuts a scan over gates into tiles: in registers for short rows, and otherwise staged.
 #pragma once
 
 #include "api/halt.h"
-#include "cuda/tile.cuh"
+#include "cuda/block_sum.cuh"
+#include "cuda/register_tile.cuh"
+#include "cuda/staged_tile.cuh"
+#include "math/fixed_rounds.h"
 
 namespace fastexit::cuda {
 
+using RegisterRounds = RoundCounts<2, 3, 4, 5, 6, 7, 8>;
+
+// The sums over a block's rows of the first round of planes 0 and 1.
+template <class Real>
+struct BlockSums {
+  Real first = 0, second = 0;
+
+  // A thread reads what it wrote itself.
+  template <class Tile>
+  __device__ __forceinline__ void add(Tile& tile) {
+    tile.each_lane([&](const auto& lane) {
+      first += lane.get(0, 0);
+      second += lane.get(1, 0);
+    });
+  }
+
+  __device__ __forceinline__ void store(double* partial_sums) const {
+    const double sums[] = {block_sum(first), block_sum(second)};
+    if (threadIdx.x != 0) return;
+    Packed<double, 2>::of([&](int k) {
+      return sums[k];
+    }).store(partial_sums + 2 * size_t{blockIdx.x});
+  }
+};
+
+// One row of the lightest job keeps too few bytes in flight.
+template <class Scan>
+constexpr int kRowsAtOnce = Scan::kMayEndEarly ? 2 : 1;
+
+// A block that sums its rows takes up to this many tiles, to spread the cost of its barriers.
+template <class Scan>
+int register_tiles_per_block(const Scan& op) {
+  constexpr int64_t kMost = 8, kEnoughRows = 2048 * kTileThreads;
+  return Scan::kSums ? int(smaller(kMost, ceil_div(op.gates.rows, kEnoughRows))) : 1;
+}
+
+template <class Scan, int kRounds, int kForm>
+__global__ void __launch_bounds__(kTileThreads) register_kernel(Scan op, const int tiles) {
+  using Tile = RegisterTile<kRounds, Scan::kFixedPlanes, kRowsAtOnce<Scan>>;
+  op.fix(kRounds, kForm);
+  const int count = Scan::kSums ? tiles : 1;
+  int64_t row = int64_t{blockIdx.x} * (count * kRowsAtOnce<Scan> * kTileThreads) + threadIdx.x;
+  BlockSums<float> sums;
+#pragma unroll 1
+  for (int k = 0; k < count && row < op.gates.rows; ++k, row += kRowsAtOnce<Scan> * kTileThreads) {
+    Tile tile(row, op.gates.rows);
+    scan_whole_rows(op, tile);
+    if constexpr (Scan::kSums) sums.add(tile);
+  }
+  if constexpr (Scan::kSums) {
+    if (op.partial_sums) sums.store(op.partial_sums);
+  }
+}
+
 template <class Scan, bool kWholeRows>
-__global__ void __launch_bounds__(kTileThreads) scan_kernel(const Scan op, const TileShape shape) {
-  Tile<typename Scan::Real> tile(shape, op.gates.rows);
+__global__ void __launch_bounds__(kTileThreads)
+    staged_kernel(const Scan op, const TileShape shape) {
+  StagedTile<typename Scan::Real> tile(shape, op.gates.rows);
   if constexpr (kWholeRows) {
     scan_whole_rows(op, tile);
   } else {
     scan_in_chunks(op, tile);
   }
   if constexpr (Scan::kSums) {
-    if (op.partial_sums) tile.store_sums(op.partial_sums + int64_t{2} * blockIdx.x);
+    if (!op.partial_sums) return;
+    BlockSums<typename Scan::Real> sums;
+    sums.add(tile);
+    sums.store(op.partial_sums);
   }
 }
 
@@ -26,8 +87,9 @@ TileShape choose_shape(const Scan& op) {
   const Gates& gates = op.gates;
   const bool rounds_first = gates.values.row_stride < gates.values.round_stride;
 
-  // Sixteen cells a thread keep enough bytes in flight, if the planes fit.
-  int cells = 16 * kTileThreads;
+  // Sixteen cells a thread keep enough bytes in flight, if the planes fit. A lone plane gets twice
+  // that, so that every thread has a whole row of up to 32 rounds.
+  int cells = (op.planes == 1 ? 32 : 16) * kTileThreads;
   while (skew(cells) * op.planes * sizeof(typename Scan::Real) > kMaxSharedBytes) cells /= 2;
 
   int rows = kTileThreads;
@@ -48,12 +110,30 @@ TileShape choose_shape(const Scan& op) {
 }
 
 template <class Scan>
+int64_t count_blocks(const Scan& op) {
+  const int rows = RegisterRounds::serve(op)
+                       ? register_tiles_per_block(op) * kRowsAtOnce<Scan> * kTileThreads
+                       : choose_shape(op).rows;
+  return ceil_div<int64_t>(op.gates.rows, rows);
+}
+
+template <class Scan>
 Error run_scan(const Scan& op, void* stream) {
+  if (RegisterRounds::serve(op)) {
+    Error error = nullptr;
+    RegisterRounds::dispatch(op, [&](auto rounds, auto form) {
+      error = launch(register_kernel<Scan, decltype(rounds)::value, decltype(form)::value>,
+                     count_blocks(op), kTileThreads,
+                     Scan::kSums ? sizeof(float) * kTileThreads / kWarpSize : 0, stream, op,
+                     register_tiles_per_block(op));
+    });
+    return error;
+  }
   const TileShape shape = choose_shape(op);
   return launch(
-      shape.chunk_rounds == op.rounds() ? scan_kernel<Scan, true> : scan_kernel<Scan, false>,
-      ceil_div<int64_t>(op.gates.rows, shape.rows), kTileThreads,
-      sizeof(typename Scan::Real) * shape.plane_size * op.planes, stream, op, shape);
+      shape.chunk_rounds == op.rounds() ? staged_kernel<Scan, true> : staged_kernel<Scan, false>,
+      count_blocks(op), kTileThreads, sizeof(typename Scan::Real) * shape.plane_size * op.planes,
+      stream, op, shape);
 }
 
 }  // namespace fastexit::cuda

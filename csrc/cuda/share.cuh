@@ -1,56 +1,18 @@
 // Loads and stores of one thread's share of a row.
 #pragma once
 
+#include "cuda/packed.cuh"
 #include "cuda/teams.cuh"
 
 namespace fastexit::cuda {
-
-// Elements in registers, as they lie in memory. Kept as halves, they would be unpacked right after
-// each load, and so make the next load wait.
-template <class Stored, int kPacks>
-struct Packed {
-  static constexpr int kWords = 4 * kPacks;
-  unsigned words[kWords];
-
-  // From `make(item)` for each item.
-  template <class Make>
-  static __device__ __forceinline__ Packed of(Make make) {
-    Packed packed;
-#pragma unroll
-    for (int k = 0; k < kWords; ++k) {
-      if constexpr (sizeof(Stored) == 2) {
-        packed.words[k] = make(2 * k).bits | unsigned{make(2 * k + 1).bits} << 16;
-      } else if constexpr (sizeof(Stored) == 4) {
-        packed.words[k] = bit_cast<unsigned>(make(k));
-      } else {
-        packed.words[k] = static_cast<unsigned>(bit_cast<uint64_t>(make(k / 2)) >> k % 2 * 32);
-      }
-    }
-    return packed;
-  }
-
-  __device__ __forceinline__ Stored stored(int item) const {
-    if constexpr (sizeof(Stored) == 2) {
-      return {static_cast<uint16_t>(words[item / 2] >> item % 2 * 16)};
-    } else if constexpr (sizeof(Stored) == 4) {
-      return bit_cast<Stored>(words[item]);
-    } else {
-      return bit_cast<Stored>(words[2 * item] | uint64_t{words[2 * item + 1]} << 32);
-    }
-  }
-
-  __device__ __forceinline__ RealFor<Stored> operator[](int item) const {
-    return widen(stored(item));
-  }
-};
 
 // `kPacks` packs of a stretch of a row, interleaved with those of the rest of the team.
 //
 // The same elements go to the same thread at any alignment, so alignment does not change the bits.
 template <class Stored, int kPacks>
 struct Share {
-  using Items = Packed<Stored, kPacks>;
-  static constexpr int kPackSize = Pack<Stored>::kCount, kSize = kPacks * kPackSize;
+  static constexpr int kPackSize = kPackItems<Stored>, kSize = kPacks * kPackSize;
+  using Items = Packed<Stored, kSize>;
   int64_t first;  // The position in the row of the first element.
   int step;       // From one pack to the next.
   int left;       // From the first element to the row's end, or enough to cover the share.
@@ -65,7 +27,7 @@ struct Share {
   }
 
   __device__ __forceinline__ bool moves_in_packs(const Stored* row) const {
-    return reinterpret_cast<uintptr_t>(row) % sizeof(uint4) == 0 && left % kPackSize == 0;
+    return is_aligned<16>(row) && left % kPackSize == 0;
   }
 
   __device__ __forceinline__ Items load(const Stored* row, Stored padding = {}) const {

@@ -19,7 +19,7 @@ __device__ __forceinline__ void each_share(const RowPairs& rows, const Member& m
   for (int64_t stretch = member.part;; stretch += rows.parts) {
     const RowShare<Stored> share(member, stretch, length);
     if (share.first >= length) return;
-    visit(share);
+    visit(share, stretch);
   }
 }
 
@@ -36,44 +36,64 @@ struct ReadoutReducer {
                  *previous = rows.previous.at<Stored>(index);
     const Stored masked = narrow<Stored>(-Limits<Real>::kInfinity);
     Summary readout;
-    each_share<Stored>(rows, member, [&](const RowShare<Stored>& share) {
+    int64_t top_stretch = -1;
+    bool is_guarded = false;  // A row with one masked logit tends to have many.
+    each_share<Stored>(rows, member, [&](const RowShare<Stored>& share, int64_t stretch) {
       const auto now = share.load(current, masked);
       const auto before = kCompare ? share.load(previous, masked) : now;
       TopTwo<Real> top = readout.top;
       Real previous_top = readout.previous_top;
-      int top_item = -1;
 #pragma unroll
       for (int k = 0; k < kSize; ++k) {
-        if (now[k] > top.first) top_item = k;
         top.add(now[k]);
         if constexpr (kCompare) previous_top = raised_to(previous_top, before[k]);
       }
-      if (top_item >= 0) readout.answer = share.first + share.offset(top_item);
+      if (top.first > readout.top.first) top_stretch = stretch;
       readout.raise(top.first, previous_top);
       readout.top = top;
 
       // Summed apart first, so that a long row's rounding errors grow more slowly.
       const Real origin = origin_of(top.first), previous_origin = origin_of(previous_top);
       SoftmaxSums<Real> sums;
+      const auto add_share = [&](auto guarded) {
+        constexpr bool kGuarded = decltype(guarded)::value;
+        sums = with_logit<kCompare, kGuarded>(now[0] - origin, before[0] - previous_origin);
 #pragma unroll
-      for (int k = 0; k < kSize; ++k) {
-        sums.template add<kCompare>(
-            softmax_terms<kCompare>(now[k] - origin, before[k] - previous_origin));
+        for (int k = 1; k < kSize; ++k) {
+          sums = with_logit<kCompare, kGuarded>(now[k] - origin, before[k] - previous_origin, sums);
+        }
+      };
+      if (!is_guarded) {
+        add_share(std::false_type{});
+        const Real probe = kCompare ? sums.moment + sums.drift : sums.moment;
+        is_guarded = probe != probe;
+      }
+      if (is_guarded) {
+        add_share(std::true_type{});
+        if (sums.mass != sums.mass) {
+          readout.first_nan = smaller(readout.first_nan,
+                                      find(share, now, [](Real logit) { return logit != logit; }));
+        }
       }
       readout.sums.template add<kCompare>(sums);
-      if (sums.mass != sums.mass) note_first_nan(readout, current, share);
     });
+    // Reading one share again costs less than following the top's position through every logit.
+    if (top_stretch >= 0) {
+      const RowShare<Stored> share(member, top_stretch, rows.shape.length);
+      readout.answer = find(share, share.load(current, masked),
+                            [&](Real logit) { return logit == readout.top.first; });
+    }
     return readout;
   }
 
-  static __device__ __forceinline__ void note_first_nan(Summary& readout, const Stored* row,
-                                                        const RowShare<Stored>& share) {
-#pragma unroll 1
-    for (int k = 0; k < kSize && share.offset(k) < share.left; ++k) {
-      const int position = share.first + share.offset(k);
-      const Real logit = widen(row[position]);
-      if (logit != logit) readout.first_nan = smaller(readout.first_nan, position);
-    }
+  // The position in the row of the share's first match.
+  template <class Items, class Matches>
+  static __device__ __forceinline__ int find(const RowShare<Stored>& share, const Items& items,
+                                             Matches matches) {
+    int item = -1;
+#pragma unroll
+    for (int k = kSize - 1; k >= 0; --k) item = matches(items[k]) ? k : item;
+    return item < 0 ? Summary::kNowhere : int(share.first) + share.offset(item);
   }
 };
 
@@ -86,7 +106,7 @@ struct ChangeReducer {
   static __device__ __forceinline__ Summary summarize(const RowPairs& rows, const Member& member) {
     const RowIndex index = rows.shape.locate(member.row);
     Summary total;
-    each_share<Stored>(rows, member, [&](const RowShare<Stored>& share) {
+    each_share<Stored>(rows, member, [&](const RowShare<Stored>& share, int64_t) {
       const auto now = share.load(rows.current.at<Stored>(index));
       const auto before = share.load(rows.previous.at<Stored>(index));
       Summary sums;

@@ -1,16 +1,13 @@
-// Copies between global and shared memory, with a whole block, in 16-byte accesses.
+// Copies between global and shared memory, with a whole block.
 //
-// A tile lies in global memory as equally spaced runs. Threads take the aligned 16-byte packs that
-// overlap the runs, so accesses are coalesced and wide for any length or alignment. Only a pack
-// that hangs over the end of a run is moved element by element.
+// A tile lies in global memory as equally spaced runs. Where those are made of aligned 16-byte
+// packs, a thread moves a pack at a time. Otherwise neighbouring threads move neighbouring items.
 #pragma once
 
 #include "cuda/launch.cuh"
-#include "math/storage.h"
+#include "cuda/packed.cuh"
 
 namespace fastexit::cuda {
-
-constexpr int kTileThreads = 128;
 
 // One cell is left empty after every 32, so that threads which step through shared memory by a
 // power of two hit different banks.
@@ -35,55 +32,41 @@ struct PieceIndex {
   __device__ __forceinline__ int run_of(int piece) const { return int((piece + 0.5f) * inverse); }
 };
 
+// Where a pack is. Its cells are consecutive: it starts at a multiple of its length, which divides
+// 32, so no empty cell falls inside it.
 template <class Stored>
 struct PackSite {
-  static constexpr int kCount = Pack<Stored>::kCount;
-  Stored* run;
-  int first;  // The place in the run of the pack's first item; negative when it starts earlier.
-  int cell;
+  static constexpr int kCount = kPackItems<Stored>;
+  Stored* items;
+  unsigned cell;
 
-  static __device__ __forceinline__ int items_past_alignment(const Stored* address) {
-    return reinterpret_cast<uintptr_t>(address) % 16 / sizeof(Stored);
-  }
-
-  static __device__ __forceinline__ PieceIndex index(const Stored* origin, const Runs& runs) {
-    const bool alike = runs.count == 1 || runs.run_stride % kCount == 0;
-    const int lead = alike ? items_past_alignment(origin) : kCount - 1;
-    return PieceIndex::of(ceil_div(lead + runs.length, kCount), runs.count);
+  static __device__ __forceinline__ bool suits(const Stored* origin, const Runs& runs) {
+    const int spacing = runs.count == 1 ? 0 : int(runs.run_stride) | runs.run_pitch;
+    return runs.item_stride == 1 && runs.item_pitch == 1 && is_aligned<16>(origin) &&
+           (spacing | runs.length) % kCount == 0;
   }
 
   static __device__ __forceinline__ PackSite find(Stored* origin, const Runs& runs,
                                                   const PieceIndex& packs, int pack) {
-    const int number = packs.run_of(pack);
-    Stored* const run = origin + number * runs.run_stride;
-    const int first = (pack - number * packs.per_run) * kCount - items_past_alignment(run);
-    return {run, first, number * runs.run_pitch + first * runs.item_pitch};
-  }
-
-  __device__ __forceinline__ bool is_whole(const Runs& runs) const {
-    return first >= 0 && first + kCount <= runs.length;
-  }
-
-  template <class Visit>
-  __device__ __forceinline__ void each_item(const Runs& runs, Visit visit) const {
-#pragma unroll 1
-    for (int k = larger(0, -first); k < smaller(kCount, runs.length - first); ++k) {
-      visit(run[first + k], skew(cell + k * runs.item_pitch));
-    }
+    const int run = packs.run_of(pack), first = (pack - run * packs.per_run) * kCount;
+    return {origin + run * runs.run_stride + first, skew(run * runs.run_pitch + first)};
   }
 };
 
-// For layouts with no unit stride.
-template <class Stored, class Visit>
-__device__ __forceinline__ void each_strided_item(Stored* origin, const Runs& runs, Visit visit) {
-  const PieceIndex items = PieceIndex::of(runs.length, runs.count);
-#pragma unroll 4
-  for (int k = threadIdx.x; k < items.total; k += kTileThreads) {
-    const int run = items.run_of(k), item = k - run * runs.length;
-    visit(origin[run * runs.run_stride + item * runs.item_stride],
-          skew(run * runs.run_pitch + item * runs.item_pitch));
+// A thread issues all the loads of a batch before it waits for the first.
+constexpr int kLoadBatch = 4;
+
+struct ItemSite {
+  int64_t offset;
+  unsigned cell;
+
+  static __device__ __forceinline__ ItemSite find(const Runs& runs, const PieceIndex& items,
+                                                  int number) {
+    const int run = items.run_of(number), item = number - run * runs.length;
+    return {run * runs.run_stride + item * runs.item_stride,
+            skew(run * runs.run_pitch + item * runs.item_pitch)};
   }
-}
+};
 
 // Not inlined: a kernel stages up to six arrays, in three dtypes each.
 template <class Stored>
@@ -91,34 +74,34 @@ __device__ __attribute__((noinline)) void stage_in(const Stored* origin, const R
                                                    int plane_start) {
   using Site = PackSite<const Stored>;
   RealFor<Stored>* const plane = shared_memory<RealFor<Stored>>() + plane_start;
-  const auto copy = [&](Stored item, unsigned cell) { plane[cell] = widen(item); };
-  if (runs.item_stride != 1) return each_strided_item(origin, runs, copy);
-
-  // A thread issues all the loads of a batch before it waits for the first.
-  constexpr int kBatch = sizeof(Stored) == 2 ? 2 : 4;
-  const PieceIndex packs = Site::index(origin, runs);
-  for (int base = threadIdx.x; base < packs.total; base += kBatch * kTileThreads) {
-    Pack<Stored> loaded[kBatch];
-    int cells[kBatch];
+  if (!Site::suits(origin, runs)) {
+    const PieceIndex items = PieceIndex::of(runs.length, runs.count);
+#pragma unroll kLoadBatch
+    for (int k = threadIdx.x; k < items.total; k += kTileThreads) {
+      const ItemSite site = ItemSite::find(runs, items, k);
+      plane[site.cell] = widen(origin[site.offset]);
+    }
+    return;
+  }
+  const PieceIndex packs = PieceIndex::of(unsigned(runs.length) / Site::kCount, runs.count);
+#pragma unroll 1
+  for (int base = threadIdx.x; base < packs.total; base += kLoadBatch * kTileThreads) {
+    Packed<Stored, Site::kCount> loaded[kLoadBatch];
+    unsigned cells[kLoadBatch];
 #pragma unroll
-    for (int b = 0; b < kBatch; ++b) {
-      cells[b] = -1;
-      if (base + b * kTileThreads >= packs.total) continue;
-      const Site site = Site::find(origin, runs, packs, base + b * kTileThreads);
-      if (site.is_whole(runs)) {
-        loaded[b] = load_pack(site.run + site.first);
-        cells[b] = site.cell;
-      } else {
-        site.each_item(runs, copy);
-      }
+    for (int b = 0; b < kLoadBatch; ++b) {
+      // Past the end, the first pack is read again, which costs less than a branch.
+      const int pack = base + b * kTileThreads;
+      const Site site = Site::find(origin, runs, packs, pack < packs.total ? pack : base);
+      loaded[b] = Packed<Stored, Site::kCount>::load(site.items);
+      cells[b] = site.cell;
     }
 #pragma unroll
-    for (int b = 0; b < kBatch; ++b) {
-      if (cells[b] < 0) continue;
+    for (int b = 0; b < kLoadBatch; ++b) {
+      if (base + b * kTileThreads >= packs.total) break;
+      RealFor<Stored>* const to = plane + cells[b];
 #pragma unroll
-      for (int k = 0; k < Site::kCount; ++k) {
-        copy(loaded[b].items[k], skew(cells[b] + k * runs.item_pitch));
-      }
+      for (int k = 0; k < Site::kCount; ++k) to[k] = loaded[b][k];
     }
   }
 }
@@ -128,22 +111,23 @@ __device__ __attribute__((noinline)) void stage_out(Stored* origin, const Runs r
                                                     int plane_start) {
   using Site = PackSite<Stored>;
   const RealFor<Stored>* const plane = shared_memory<RealFor<Stored>>() + plane_start;
-  const auto copy = [&](Stored& item, unsigned cell) { item = narrow<Stored>(plane[cell]); };
-  if (runs.item_stride != 1) return each_strided_item(origin, runs, copy);
-
-  const PieceIndex packs = Site::index(origin, runs);
-  for (int number = threadIdx.x; number < packs.total; number += kTileThreads) {
-    const Site site = Site::find(origin, runs, packs, number);
-    if (site.is_whole(runs)) {
-      Pack<Stored> pack;
-#pragma unroll
-      for (int k = 0; k < Site::kCount; ++k) {
-        copy(pack.items[k], skew(site.cell + k * runs.item_pitch));
-      }
-      store_pack(site.run + site.first, pack);
-    } else {
-      site.each_item(runs, copy);
+  if (!Site::suits(origin, runs)) {
+    const PieceIndex items = PieceIndex::of(runs.length, runs.count);
+#pragma unroll 1
+    for (int k = threadIdx.x; k < items.total; k += kTileThreads) {
+      const ItemSite site = ItemSite::find(runs, items, k);
+      origin[site.offset] = narrow<Stored>(plane[site.cell]);
     }
+    return;
+  }
+  const PieceIndex packs = PieceIndex::of(unsigned(runs.length) / Site::kCount, runs.count);
+#pragma unroll 1
+  for (int pack = threadIdx.x; pack < packs.total; pack += kTileThreads) {
+    const Site site = Site::find(origin, runs, packs, pack);
+    const RealFor<Stored>* const from = plane + site.cell;
+    const auto items =
+        Packed<Stored, Site::kCount>::of([&](int k) { return narrow<Stored>(from[k]); });
+    items.store(site.items);
   }
 }
 

@@ -10,7 +10,7 @@ namespace {
 constexpr int kThreadBytes = kStatePartBytes / kWarpSize;
 
 template <class Stored>
-using StateShare = Share<Stored, kThreadBytes / sizeof(Pack<Stored>)>;
+using StateShare = Share<Stored, kThreadBytes / sizeof(uint4)>;
 
 Teams plan_teams(const RowShape& shape) {
   const int64_t bytes = shape.length * shape.item_bytes();

@@ -46,6 +46,21 @@ struct GateScan {
 
   FASTEXIT_INLINE int rounds() const { return gates.rounds; }
 
+  // Every row may exit at any round, and must at the last.
+  bool has_plain_window() const {
+    return !gates.budgets && gates.min_rounds == 1 && gates.max_rounds == gates.rounds &&
+           gates.tail == Tail::kForce;
+  }
+
+  int form() const { return 0; }
+
+  FASTEXIT_INLINE void fix_plain_window(int rounds) {
+    gates.rounds = gates.max_rounds = rounds;
+    gates.min_rounds = 1;
+    gates.budgets = nullptr;
+    gates.tail = Tail::kForce;
+  }
+
   // Such a round needs no sigmoid, which saves a quarter of them at four rounds.
   FASTEXIT_INLINE bool ends_every_row(int round) const {
     return gates.tail == Tail::kForce && round >= gates.max_rounds - 1;

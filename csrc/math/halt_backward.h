@@ -11,6 +11,7 @@ template <class Real, bool kLogits, bool kExtras>
 struct HaltBackwardScan : GateScan<Real, kLogits> {
   using Base = GateScan<Real, kLogits>;
   static constexpr bool kReverse = true, kSeldomUsed = kExtras;
+  static constexpr int kForms = kExtras ? 0 : 1, kFixedPlanes = 6;
 
   template <class V>
   struct Prefix {
@@ -51,6 +52,13 @@ struct HaltBackwardScan : GateScan<Real, kLogits> {
         grad_cdf_plane(this->add_plane(args.grad_cdf.data)),
         grad_act_plane(this->add_plane(args.grad_act_weights.data)) {}
 
+  // A gradient that is absent is not loaded, and so its plane stays at zero.
+  FASTEXIT_INLINE void fix(int rounds, int) {
+    this->fix_plain_window(rounds);
+    reach_plane = 1, grad_reach_plane = 2, grad_mass_plane = 3, grad_cdf_plane = 4;
+    grad_act_plane = 5;
+  }
+
   FASTEXIT_INLINE bool is_log() const { return kExtras && args.log_mass; }
 
   FASTEXIT_INLINE bool renormalizes() const {
@@ -61,13 +69,19 @@ struct HaltBackwardScan : GateScan<Real, kLogits> {
 
   template <class Tile>
   FASTEXIT_INLINE void load(Tile& tile, Chunk chunk, int pass) const {
+    const auto load_grad = [&](const Matrix& grad, int plane) FASTEXIT_INLINE_LAMBDA {
+      if (grad.data) tile.load(RealMatrix{grad}, plane, chunk);
+    };
+    if (pass == kScanPass || pass == Base::kNormalizerSweeps) {
+      load_grad(args.grad_mass, grad_mass_plane);
+      load_grad(args.grad_cdf, grad_cdf_plane);
+    }
+    if (pass == kScanPass) {
+      load_grad(args.grad_reach, grad_reach_plane);
+      load_grad(args.grad_act_weights, grad_act_plane);
+    }
+    // Last, since widening the gates waits for their load, and would hold up the others.
     tile.load(args.gates.values, Base::kGatePlane, chunk);
-    if (pass != kScanPass && pass != Base::kNormalizerSweeps) return;
-    if (grad_mass_plane >= 0) tile.load(args.grad_mass, grad_mass_plane, chunk);
-    if (grad_cdf_plane >= 0) tile.load(args.grad_cdf, grad_cdf_plane, chunk);
-    if (pass != kScanPass) return;
-    if (grad_reach_plane >= 0) tile.load(args.grad_reach, grad_reach_plane, chunk);
-    if (grad_act_plane >= 0) tile.load(args.grad_act_weights, grad_act_plane, chunk);
   }
 
   template <class Lane, class V = typename Lane::Value>
@@ -117,6 +131,7 @@ struct HaltBackwardScan : GateScan<Real, kLogits> {
   FASTEXIT_INLINE void replay(Lane& lane, State<V>& state, Chunk chunk) const {
     ActRule<V, kLogits> act{state.prefix.act_remainder, state.act_index};
     V round = Real(chunk.first);
+    FASTEXIT_UNROLL_ROUNDS
     for (int i = 0; i < chunk.count; ++i, round = round + 1) {
       const V gate = this->read_gate(lane, chunk.first, i, state.window);
       const Chances<V> chances = this->chances_at(chunk.first + i, gate);
@@ -131,6 +146,7 @@ struct HaltBackwardScan : GateScan<Real, kLogits> {
   template <class Lane, class V>
   FASTEXIT_INLINE void scan(Lane& lane, State<V>& state, Chunk chunk) const {
     V round = Real(chunk.first + chunk.count - 1);
+    FASTEXIT_UNROLL_ROUNDS
     for (int i = chunk.count - 1; i >= 0; --i, round = round - 1) {
       const V gate = this->read_gate(lane, chunk.first, i, state.window);
       const Chances<V> chances = this->chances_at(chunk.first + i, gate);

@@ -19,6 +19,9 @@ struct HaltForwardScan : GateScan<Real, kLogits> {
   static constexpr bool kSeldomUsed = kExtras;
   // A round's gate is in a register by the time its mass is known, so the two share a plane.
   static constexpr int kMassPlane = Base::kGatePlane;
+  // Form 0 of the plain variant leaves out sampling and ACT.
+  static constexpr int kForms = kExtras ? 0 : kMayEndEarly ? 1 : 2;
+  static constexpr int kFixedPlanes = kMayEndEarly ? 1 : 4;
 
   template <class V>
   struct State {
@@ -32,7 +35,8 @@ struct HaltForwardScan : GateScan<Real, kLogits> {
 
   HaltForward args;
   Real threshold_limit, act_eps;
-  int reach_plane, cdf_plane, act_plane;
+  int reach_plane, cdf_plane, act_plane;  // -1 for what is not computed.
+  bool finds_threshold, samples;
   ThresholdScreen screen;
 
   explicit HaltForwardScan(const HaltForward& args)
@@ -42,8 +46,19 @@ struct HaltForwardScan : GateScan<Real, kLogits> {
         act_eps(Real(args.act_eps)),
         reach_plane(this->add_plane(args.reach)),
         cdf_plane(this->add_plane(args.cdf)),
-        act_plane(this->add_plane(args.act_weights)) {
+        act_plane(this->add_plane(args.act_weights)),
+        finds_threshold(args.threshold_index),
+        samples(args.sample_index) {
     if (kMayEndEarly && !args.thresholds.data) screen = {float(threshold_limit), args.gates.rounds};
+  }
+
+  int form() const { return samples || act_plane >= 0; }
+
+  // A form computes all that it can, which is cheaper than asking in each round what is wanted.
+  FASTEXIT_INLINE void fix(int rounds, int form) {
+    this->fix_plain_window(rounds);
+    reach_plane = 1, cdf_plane = 2, act_plane = form ? 3 : -1;
+    finds_threshold = true, samples = form;
   }
 
   FASTEXIT_INLINE bool renormalizes() const {
@@ -67,7 +82,7 @@ struct HaltForwardScan : GateScan<Real, kLogits> {
       lane.report_bad(limit < 0);
       limit = select(limit < 0, V(kNan), limit);
     }
-    if (!kMayEndEarly && args.draws.data) {
+    if (!kMayEndEarly && samples && args.draws.data) {
       draw = Base::read_or_zero(lane, args.draws);
       complement = Base::read(lane, args.draws, [](auto u) { return u >= 0 ? 1 - u : -1; });
       const auto good = complement > 0;
@@ -104,15 +119,16 @@ struct HaltForwardScan : GateScan<Real, kLogits> {
   FASTEXIT_INLINE void scan(Lane& lane, State<V>& state, Chunk chunk) const {
     if constexpr (kSkipsGates<Lane>) return scan_for_threshold(lane, state, chunk);
     V round = Real(chunk.first);
+    FASTEXIT_UNROLL_ROUNDS
     for (int i = 0; i < chunk.count; ++i, round = round + 1) {
       const V gate = this->read_gate(lane, chunk.first, i, state.window);
       const Chances<V> chances = this->chances_at(chunk.first + i, gate);
       const V survival = state.reach * chances.stay;
-      if (args.threshold_index) state.threshold.step(gate, survival, round);
+      if (finds_threshold) state.threshold.step(gate, survival, round);
       if constexpr (!kMayEndEarly) {
         write_distribution(lane, i, state, gate, chances, round);
-        if (args.sample_index) state.sample.step(state.cdf, survival, round);
-        if (args.act_weights) {
+        if (samples) state.sample.step(state.cdf, survival, round);
+        if (act_plane >= 0) {
           lane.set(act_plane, i, state.act.step(gate, chances.stop, V(act_eps), round));
         }
       }
@@ -123,19 +139,19 @@ struct HaltForwardScan : GateScan<Real, kLogits> {
   // Needs no window: the index starts at a row's last round, so later gates cannot move it.
   template <class Lane, class V>
   FASTEXIT_INLINE void scan_for_threshold(Lane& lane, State<V>& state, Chunk chunk) const {
-    const int begin = larger(0, args.gates.min_rounds - 1 - chunk.first);
-    const int end = smaller(chunk.count, args.gates.max_rounds - 1 - chunk.first);
-    // Only for SIMD vectors, since a GPU has an instruction for the exponential.
-    if constexpr (kLogits && std::is_same_v<Real, float> && std::is_class_v<V>) {
+    const int begin = larger(0, this->gates.min_rounds - 1 - chunk.first);
+    const int end = smaller(chunk.count, this->gates.max_rounds - 1 - chunk.first);
+    if constexpr (kLogits && std::is_same_v<Real, float>) {
       const auto read = [&](int i) FASTEXIT_INLINE_LAMBDA { return Base::read_gate(lane, i); };
       V index;
       if (chunk.count == this->rounds() && screen.applies() &&
-          screen.settle(begin, end, read, index)) {
+          screen.settle<Lane>(begin, end, read, index)) {
         state.threshold.index = smaller(index, state.threshold.index);
         return;
       }
     }
     V round = Real(chunk.first + begin);
+    FASTEXIT_UNROLL_ROUNDS
     for (int i = begin; i < end; ++i, round = round + 1) {
       const V gate = Base::read_gate(lane, i);
       state.reach = state.reach * Gate<V, kLogits>::chances(gate).stay;
@@ -163,17 +179,18 @@ struct HaltForwardScan : GateScan<Real, kLogits> {
       cdf = select(round < state.window.first, V(0), state.shifted_cdf / state.norm.total);
     }
     lane.set(kMassPlane, i, mass);
-    if (args.reach) lane.set(reach_plane, i, state.reach);
-    if (args.cdf) lane.set(cdf_plane, i, cdf);
+    if (reach_plane >= 0) lane.set(reach_plane, i, state.reach);
+    if (cdf_plane >= 0) lane.set(cdf_plane, i, cdf);
   }
 
   template <class Lane, class V>
   FASTEXIT_INLINE void finish(Lane& lane, const State<V>& state) const {
     if (args.threshold_index) lane.write_index(args.threshold_index, state.threshold.index);
     if constexpr (!kMayEndEarly) {
-      if (args.sample_index) lane.write_index(args.sample_index, state.sample.index);
-      if (args.act_index) lane.write_index(args.act_index, state.act.index);
       if (args.expected_rounds) lane.write(args.expected_rounds, state.expected_rounds);
+      if (samples && args.sample_index) lane.write_index(args.sample_index, state.sample.index);
+      if (act_plane < 0) return;
+      if (args.act_index) lane.write_index(args.act_index, state.act.index);
       if (args.act_remainder) lane.write(args.act_remainder, state.act.remainder);
       if (args.ponder_cost) lane.write(args.ponder_cost, state.act.index + 1 + state.act.remainder);
     }
@@ -182,10 +199,11 @@ struct HaltForwardScan : GateScan<Real, kLogits> {
   template <class Tile>
   FASTEXIT_INLINE void store(Tile& tile, Chunk chunk) const {
     if constexpr (!kMayEndEarly) {
-      const int64_t row_stride = args.rounds_first ? 1 : args.gates.rounds;
+      const int64_t row_stride = args.rounds_first ? 1 : this->rounds();
       const int64_t round_stride = args.rounds_first ? args.gates.rows : 1;
       const auto store_to = [&](void* data, int plane) FASTEXIT_INLINE_LAMBDA {
-        if (data) tile.store({data, Limits<Real>::kDtype, row_stride, round_stride}, plane, chunk);
+        const RealMatrix output{{data, Limits<Real>::kDtype, row_stride, round_stride}};
+        if (plane >= 0 && data) tile.store(output, plane, chunk);
       };
       store_to(args.reach, reach_plane);
       store_to(args.mass, kMassPlane);

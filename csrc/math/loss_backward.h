@@ -39,6 +39,7 @@ struct LossBackwardScan : LossScan<Real, kLogits, kRenormalizes> {
 
   template <class Lane, class V>
   FASTEXIT_INLINE void replay(Lane& lane, State<V>& state, Chunk chunk) const {
+    FASTEXIT_UNROLL_ROUNDS
     for (int i = 0; i < chunk.count; ++i) {
       lane.set(kReachPlane, i, state.prefix.reach);
       const auto round = this->template advance<true>(lane, state, chunk.first, i);
@@ -56,6 +57,7 @@ struct LossBackwardScan : LossScan<Real, kLogits, kRenormalizes> {
   template <class Lane, class V>
   FASTEXIT_INLINE void scan(Lane& lane, State<V>& state, Chunk chunk) const {
     const V grad = Base::read_or_zero(lane, grad_row_losses), counts = this->read_mask(lane);
+    FASTEXIT_UNROLL_ROUNDS
     for (int i = chunk.count - 1; i >= 0; --i) {
       lane.prefetch();
       const V round = Real(chunk.first + i);

@@ -29,6 +29,7 @@ struct LossForwardScan : LossScan<Real, kLogits, kRenormalizes> {
 
   template <class Lane, class V>
   FASTEXIT_INLINE void scan(Lane& lane, State<V>& state, Chunk chunk) const {
+    FASTEXIT_UNROLL_ROUNDS
     for (int i = 0; i < chunk.count; ++i) {
       this->template advance<false>(lane, state, chunk.first, i);
     }

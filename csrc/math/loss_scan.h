@@ -10,6 +10,7 @@ template <class Real, bool kLogits, bool kRenormalizes>
 struct LossScan : GateScan<Real, kLogits> {
   using Base = GateScan<Real, kLogits>;
   static constexpr int kLossPlane = 1;
+  static constexpr int kForms = kRenormalizes ? 0 : 1, kFixedPlanes = 4;
 
   template <class V>
   struct Prefix {
@@ -46,12 +47,14 @@ struct LossScan : GateScan<Real, kLogits> {
     this->add_plane(true);
   }
 
+  FASTEXIT_INLINE void fix(int rounds, int) { this->fix_plain_window(rounds); }
+
   FASTEXIT_INLINE int sweeps() const { return kRenormalizes ? Base::kNormalizerSweeps : 0; }
 
   template <class Tile>
   FASTEXIT_INLINE void load(Tile& tile, Chunk chunk, int pass) const {
-    tile.load(this->gates.values, Base::kGatePlane, chunk);
     if (pass < 0) tile.load(losses, kLossPlane, chunk);
+    tile.load(this->gates.values, Base::kGatePlane, chunk);
   }
 
   template <class Lane, class V = typename Lane::Value>

@@ -16,8 +16,6 @@ template <class Real>
 constexpr Real kLeastLogit = sizeof(Real) == 4 ? -64 : -600;
 constexpr double kSeriesRadius = 0.25;
 
-constexpr float kLog2E = 1.44269504f;
-
 // e^x for float vectors that are at least kLeastLogit, in two thirds of exp_nonpositive's
 // instructions. The polynomial is the minimax one for 2^f on [-1/2, 1/2], good to 1e-7.
 template <class V>
@@ -34,12 +32,7 @@ FASTEXIT_INLINE V quick_exp(const V& x) {
 template <class V>
 FASTEXIT_INLINE V softmax_weight(const V& x) {
 #ifdef __CUDA_ARCH__
-  if constexpr (std::is_same_v<V, float>) {
-    // Two instructions, against the eight of expf, which would outlast the loads.
-    float power;
-    asm("ex2.approx.ftz.f32 %0, %1;" : "=f"(power) : "f"(x * kLog2E));
-    return power;
-  }
+  if constexpr (std::is_same_v<V, float>) return hardware_exp(x);
 #endif
   const V least = kLeastLogit<RealOf<V>>;
   if constexpr (std::is_class_v<V> && std::is_same_v<RealOf<V>, float>) {
@@ -176,18 +169,26 @@ struct SoftmaxSums {
   }
 };
 
-// One logit's share of the sums. Without `kCompare`, `u` is ignored.
-template <bool kCompare, class V>
-FASTEXIT_INLINE SoftmaxSums<V> softmax_terms(const V& v, const V& u) {
-  const V q = softmax_weight(v), moment = q * larger(V(kLeastLogit<RealOf<V>>), v);
+// The sums with one more logit in them. Without `kCompare`, `u` is ignored. Without `kGuarded`, a
+// logit of -inf makes the moment or the drift NaN, and any other gives the same bits. The compiler
+// drops additions to negative zeros.
+template <bool kCompare, bool kGuarded = true, class V, class Real = RealOf<V>>
+FASTEXIT_INLINE SoftmaxSums<V> with_logit(const V& v, const V& u,
+                                          SoftmaxSums<V> sums = {-Real(0), -Real(0), -Real(0),
+                                                                 -Real(0), -Real(0)}) {
+  const V q = softmax_weight(v);
+  sums.mass = sums.mass + q;
+  sums.moment = multiply_add(q, kGuarded ? raised_to(V(-Limits<Real>::kMax), v) : v, sums.moment);
   if constexpr (kCompare) {
     const V p = softmax_weight(u), d = v - u;
-    const V drift = select(u > -LimitsOf<V>::kInfinity, p * d, V(0));
-    return {q, moment, p, drift,
-            select(is_near_zero(d), drift * d * exp_curvature(d), q - p - drift)};
-  } else {
-    return {q, moment};
+    const V drift = kGuarded ? select(u > -Limits<Real>::kInfinity, p * d, V(0)) : p * d;
+    sums.previous_mass = sums.previous_mass + p;
+    sums.drift = sums.drift + drift;
+    sums.curvature =
+        select(is_near_zero(d), multiply_add(drift * d, exp_curvature(d), sums.curvature),
+               sums.curvature + (q - p - drift));
   }
+  return sums;
 }
 
 // All that is kept of a part of a row.

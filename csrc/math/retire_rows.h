@@ -5,15 +5,21 @@
 
 namespace fastexit {
 
-// Records a row that stops. Returns the slot of a row that goes on, and -1 for any other.
-FASTEXIT_INLINE int64_t settle_row(const RetireRows& args, int64_t row) {
+// The slot of a row that goes on, and a negative number for any other, once it is settled.
+FASTEXIT_INLINE int64_t surviving_slot(const RetireRows& args, int64_t row) {
+  return -2 - args.targets()[row];
+}
+
+// Records a row that stops, and returns whether the row goes on. Such a row's slot is kept in its
+// target, since placing another row may overwrite it in `slots`.
+FASTEXIT_INLINE bool settle_row(const RetireRows& args, int64_t row) {
   const int64_t slot = args.slots[row];
   const bool is_live = slot >= 0 && slot < args.capacity;
   const bool stops = is_live && (!args.stop || args.stop[row]);
-  args.targets()[row] = stops ? slot : -1;
+  args.targets()[row] = stops ? slot : is_live ? -2 - slot : -1;
   if (stops && args.index) args.index[slot] = args.round_index;
   if (stops && args.size < 0) args.slots[row] = -1;
-  return is_live && !stops ? slot : -1;
+  return is_live && !stops;
 }
 
 FASTEXIT_INLINE void place_row(const RetireRows& args, int64_t place, int64_t row, int64_t slot) {

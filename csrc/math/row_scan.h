@@ -15,9 +15,18 @@
 //   kSums, partial_sums       `finish` leaves two values a row at the start of planes 0 and 1, and
 //                             each tile's sums of them are wanted
 //   kSeldomUsed               a short build matters more than the last of its speed
+//   kForms, form, fix         the jobs that are also compiled for each short row length; see
+//                             math/fixed_rounds.h
 #pragma once
 
-#include "math/scalar.h"
+#include "math/storage.h"
+
+// Goes before a loop over rounds. Planes stay in registers only if every index is a constant.
+#ifdef __CUDA_ARCH__
+#define FASTEXIT_UNROLL_ROUNDS _Pragma("unroll Lane::kUnroll")
+#else
+#define FASTEXIT_UNROLL_ROUNDS
+#endif
 
 namespace fastexit {
 
@@ -25,6 +34,18 @@ struct Chunk {
   int first;
   int count;
 };
+
+// One that is known to hold the type of the arithmetic, so a tile needs no code for the others.
+struct RealMatrix : Matrix {};
+
+template <class Real, class AnyMatrix, class Visit>
+FASTEXIT_INLINE void with_storage_of(const AnyMatrix& matrix, Visit visit) {
+  if constexpr (std::is_same_v<AnyMatrix, RealMatrix>) {
+    visit(Real{});
+  } else {
+    with_storage<Real>(matrix.dtype, visit);
+  }
+}
 
 // What `Scan::load` is told when the pass is not one of the sweeps.
 constexpr int kReplayPass = -1, kScanPass = -2;

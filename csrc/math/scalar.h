@@ -67,20 +67,45 @@ FASTEXIT_INLINE double exp_nonpositive(double x) { return ::exp(x); }
 FASTEXIT_INLINE float log_nonnegative(float x) { return ::logf(x); }
 FASTEXIT_INLINE double log_nonnegative(double x) { return ::log(x); }
 
-// log(1 + x) for x in [-1/2, 1].
-FASTEXIT_INLINE float log1p_small(float x) { return ::log1pf(x); }
-FASTEXIT_INLINE double log1p_small(double x) { return ::log1p(x); }
+constexpr float kLog2E = 1.44269504f;
 
-// a / b for b in [1, 2].
+// On a GPU, two instructions against the eight of expf. Its relative error grows to 1e-7 * |x|, and
+// it gives 0 for a subnormal.
+FASTEXIT_INLINE float hardware_exp(float x) {
+#ifdef __CUDA_ARCH__
+  float power;
+  asm("ex2.approx.ftz.f32 %0, %1;" : "=f"(power) : "f"(x * kLog2E));
+  return power;
+#else
+  return ::exp2f(x * kLog2E);
+#endif
+}
+
+// a / b for b in [3/4, 2].
 FASTEXIT_INLINE double divide_near_one(double a, double b) { return a / b; }
 FASTEXIT_INLINE float divide_near_one(float a, float b) {
 #ifdef __CUDA_ARCH__
   // In this range one Newton step replaces the division's range checks and slow path.
-  const float estimate = __fdividef(1.0f, b);
+  float estimate;
+  asm("rcp.approx.ftz.f32 %0, %1;" : "=f"(estimate) : "f"(b));
   return a * ::fmaf(::fmaf(-b, estimate, 1.0f), estimate, estimate);
 #else
   return a / b;
 #endif
 }
+
+// For floats, and vectors of them: log(1 + x) = 2 atanh(s), with s = x / (2 + x) within 1/3 of 0.
+template <class V>
+FASTEXIT_INLINE V log1p_by_atanh(const V& x) {
+  const V twice = divide_near_one(x, multiply_add(x, 0.5f, 1.0f)), square = twice * twice;
+  // A minimax fit, within 5e-9 of the result.
+  const V low = multiply_add(square, 0x1.99d208p-7f, 0x1.555502p-4f);
+  const V high = multiply_add(square, 0x1.1ed7cep-11f, 0x1.1ebd0ap-9f);
+  return multiply_add(twice * square, multiply_add(high, square * square, low), twice);
+}
+
+// log(1 + x) for x in [-1/2, 1].
+FASTEXIT_INLINE float log1p_small(float x) { return log1p_by_atanh(x); }
+FASTEXIT_INLINE double log1p_small(double x) { return ::log1p(x); }
 
 }  // namespace fastexit

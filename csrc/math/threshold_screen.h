@@ -5,7 +5,7 @@
 // that stays further than that from 1 / limit exits where the exact scan would make it.
 #pragma once
 
-#include "math/scalar.h"
+#include "math/row_scan.h"
 
 namespace fastexit {
 
@@ -29,22 +29,25 @@ struct ThresholdScreen {
 
   // `read(round)` gives the logits. Returns whether every row is settled. If so, `index` is the
   // first round in [begin, end) that exits, or the later of the two.
-  template <class V, class Read>
+  template <class Lane, class V, class Read>
   FASTEXIT_INLINE bool settle(int begin, int end, Read read, V& index) const {
     V product = 1;
     auto goes_on = product < low;
     index = float(begin);
+    FASTEXIT_UNROLL_ROUNDS
     for (int round = begin; round < end; ++round) {
       product = select(goes_on, multiply_add(product, rough_exp(read(round)), product), product);
       goes_on = product < low;
-      index = select(goes_on, V(float(round + 1)), index);
+      index = index + select(goes_on, V(1), V(0));
     }
     return all(goes_on | (product > high));  // NaN is neither.
   }
 
+  static FASTEXIT_INLINE float rough_exp(float logit) { return hardware_exp(logit); }
+
   template <class V>
   static FASTEXIT_INLINE V rough_exp(const V& logit) {
-    constexpr float kLog2E = 1.44269504f, kRounder = 3 << 22;
+    constexpr float kRounder = 3 << 22;
     const V x = smaller(V(kLargestLogit), larger(V(-kLargestLogit), logit));
     const V whole = multiply_add(x, kLog2E, kRounder) - kRounder;
     const V f = multiply_add(x, kLog2E, -whole);

@@ -52,6 +52,14 @@ def test_more_rows_than_a_block_and_more_bytes_than_a_thread(backend):
     assert_matches_reference(live, 1, torch.rand(1100, device=backend.device) < 0.3, SIZES["tight"])
 
 
+@pytest.mark.parametrize("rows, size", [*((4700, size) for size in SIZES), (132_000, "padded")])
+def test_a_partition_across_blocks(backend, rows, size):
+    """Past 4,096 rows CUDA takes several blocks, and past 131,072 each takes several turns."""
+    live = make(rows, backend.device, [(torch.float32, ())])
+    stop = torch.rand(rows, device=backend.device) < 0.3
+    assert_matches_reference(live, 1, stop, SIZES[size], idle=0.1)
+
+
 def test_more_tensors_than_a_launch(backend):
     live = make(5, backend.device, KINDS * 5)
     assert_matches_reference(live, 34, torch.rand(5, device=backend.device) < 0.5, SIZES["tight"])

@@ -21,6 +21,9 @@ struct dim3 {
 struct alignas(16) uint4 {
   unsigned x, y, z, w;
 };
+struct alignas(8) uint2 {
+  unsigned x, y;
+};
 extern dim3 threadIdx, blockIdx, blockDim, gridDim;
 
 enum cudaError_t { cudaSuccess, cudaErrorInvalidConfiguration };
@@ -105,8 +108,15 @@ T atomicAdd(T* address, T value) {
   return before;
 }
 
-inline uint4 __ldg(const uint4* from) { return *from; }
-inline void __stwb(uint4* to, uint4 value) { *to = value; }
+template <class T>
+T __ldg(const T* from) {
+  return *from;
+}
+
+template <class T>
+void __stwb(T* to, T value) {
+  *to = value;
+}
 
 inline int __popc(unsigned bits) { return __builtin_popcount(bits); }
 inline float __fdividef(float a, float b) { return a / b; }

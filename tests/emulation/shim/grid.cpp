@@ -15,7 +15,7 @@
 dim3 threadIdx, blockIdx, blockDim, gridDim;
 
 namespace fastexit::cuda {
-Pack<char> shared_bytes[kMaxSharedBytes / sizeof(Pack<char>)];
+uint4 shared_bytes[kMaxSharedBytes / sizeof(uint4)];
 }
 
 namespace emulation {

@@ -1,8 +1,8 @@
-// CUDA's Tile and Lane for math/row_scan.h. A block stages a tile in shared memory, and a thread
+// CUDA's Tile for any job of math/row_scan.h. A block stages a tile in shared memory, and a thread
 // scans one row of it at a time.
 #pragma once
 
-#include "cuda/block_sum.cuh"
+#include "cuda/row_lane.cuh"
 #include "cuda/staging.cuh"
 #include "math/row_scan.h"
 
@@ -19,63 +19,42 @@ struct TileShape {
 };
 
 template <class Real>
-struct Lane {
-  using Value = Real;
-  static constexpr bool kReportsBadValues = false;
-
+struct StagedLane : RowLane<Real> {
+  static constexpr int kUnroll = 2;
   Real* cells;
   int plane_size, first_cell, round_pitch;
-  int64_t row;
 
   FASTEXIT_INLINE Real& at(int plane, int i) const {
     return cells[plane * plane_size + skew(first_cell + i * round_pitch)];
   }
   FASTEXIT_INLINE Real get(int plane, int i) const { return at(plane, i); }
   FASTEXIT_INLINE void set(int plane, int i, Real value) const { at(plane, i) = value; }
-
-  // Other blocks keep the memory busy while this one scans.
-  FASTEXIT_INLINE void prefetch() const {}
-
-  // Raising would take a sync with the host.
-  FASTEXIT_INLINE void report_bad(bool) const {}
-
-  template <class Read>
-  FASTEXIT_INLINE Real gather(Read read) const {
-    return read(row);
-  }
-
-  FASTEXIT_INLINE void write(void* column, Real value) const {
-    static_cast<Real*>(column)[row] = value;
-  }
-
-  FASTEXIT_INLINE void write_index(int64_t* column, Real index) const {
-    column[row] = static_cast<int>(index);
-  }
 };
 
 template <class Real>
-struct Tile {
+struct StagedTile {
   using Value = Real;
+  using Lane = StagedLane<Real>;
 
   template <class State>
   struct PerLane {
     State state;
-    FASTEXIT_INLINE State& operator[](const Lane<Real>&) { return state; }
+    FASTEXIT_INLINE State& operator[](const Lane&) { return state; }
   };
 
   // In the thread's local memory, which the hardware interleaves, so these coalesce too.
   template <class Prefix>
   struct Checkpoints {
     Prefix saved[kMaxCheckpoints];
-    FASTEXIT_INLINE explicit Checkpoints(Tile&) {}
-    FASTEXIT_INLINE Prefix& at(const Lane<Real>&, int chunk) { return saved[chunk]; }
+    FASTEXIT_INLINE explicit Checkpoints(StagedTile&) {}
+    FASTEXIT_INLINE Prefix& at(const Lane&, int chunk) { return saved[chunk]; }
   };
 
   TileShape shape;
   int64_t first_row;
   int rows;
 
-  __device__ __forceinline__ Tile(TileShape shape, int64_t all_rows)
+  __device__ __forceinline__ StagedTile(TileShape shape, int64_t all_rows)
       : shape(shape),
         first_row(int64_t{blockIdx.x} * shape.rows),
         rows(static_cast<int>(smaller<int64_t>(shape.rows, all_rows - first_row))) {}
@@ -89,23 +68,15 @@ struct Tile {
 
   template <class Body>
   __device__ __forceinline__ void each_lane(Body body) const {
+#pragma unroll 1
     for (int row = threadIdx.x; row < rows; row += kTileThreads) {
-      Lane<Real> lane{shared_memory<Real>(), shape.plane_size, row * shape.row_pitch,
-                      shape.round_pitch, first_row + row};
+      Lane lane{{first_row + row},
+                shared_memory<Real>(),
+                shape.plane_size,
+                row * shape.row_pitch,
+                shape.round_pitch};
       body(lane);
     }
-  }
-
-  // The sums over rows of the first round of planes 0 and 1. A thread reads what it wrote itself.
-  __device__ __forceinline__ void store_sums(double* sums) const {
-    Real first = 0, second = 0;
-    each_lane([&](const Lane<Real>& lane) {
-      first += lane.get(0, 0);
-      second += lane.get(1, 0);
-    });
-    first = block_sum(first);
-    second = block_sum(second);
-    if (threadIdx.x == 0) store_pack(sums, Pack<double>{{first, second}});
   }
 
   __device__ __forceinline__ Runs runs_of(const Matrix& matrix, int rounds) const {
@@ -130,16 +101,18 @@ struct Tile {
            chunk.first * matrix.round_stride;
   }
 
-  __device__ __forceinline__ void load(const Matrix& matrix, int plane, Chunk chunk) const {
+  template <class AnyMatrix>
+  __device__ __forceinline__ void load(const AnyMatrix& matrix, int plane, Chunk chunk) const {
     const Runs runs = runs_of(matrix, chunk.count);
-    with_storage<Real>(matrix.dtype, [&](auto stored) {
+    with_storage_of<Real>(matrix, [&](auto stored) {
       stage_in(origin<const decltype(stored)>(matrix, chunk), runs, plane * shape.plane_size);
     });
   }
 
-  __device__ __forceinline__ void store(const Matrix& matrix, int plane, Chunk chunk) const {
+  template <class AnyMatrix>
+  __device__ __forceinline__ void store(const AnyMatrix& matrix, int plane, Chunk chunk) const {
     const Runs runs = runs_of(matrix, chunk.count);
-    with_storage<Real>(matrix.dtype, [&](auto stored) {
+    with_storage_of<Real>(matrix, [&](auto stored) {
       stage_out(origin<decltype(stored)>(matrix, chunk), runs, plane * shape.plane_size);
     });
   }
