@@ -8,14 +8,15 @@ import fastexit as fx
 import pytest
 import torch
 
-from benchmarks.contenders import contenders, pick
+from benchmarks.contenders import contenders
+from benchmarks.floor import floor
 from benchmarks.gates import DTYPES, LAYOUTS, job_name, large_rows, make_logits
 from benchmarks.peers import halting as peers
 
 HALT_PEERS = {"scans": peers.halt_with_scans, "loop": peers.halt_with_loop}
 THRESHOLD_PEERS = {"scans": peers.threshold_with_scans, "loop": peers.threshold_with_loop}
 ROUNDS = (4, 6, 32, 256)
-SIZES = {"decode": ((64, 1), 4), "training": ((8, 4096), 4)}
+SIZES = {"decode": ((64, 1), 4), "training": ((8, 4096), 4), "medium": ((64, 4096), 4)}
 SIZES |= {f"large{rounds}": (None, rounds) for rounds in ROUNDS}
 # Every peer is compiled for every job, so only the large forward jobs take all four forms.
 TWO_FORMS = [("float32", "rounds last"), ("bfloat16", "rounds first")]
@@ -49,9 +50,16 @@ def assert_agree(outputs, expected):
         assert torch.isclose(sample, wanted, rtol=1e-2, atol=1e-4).float().mean() > 0.999
 
 
-def skip_if_slow_to_compile(request, rounds, contender):
-    if (rounds, contender) == (256, "loop, compiled") and not request.config.option.slow_peers:
-        pytest.skip("compiles for many minutes")
+def slow_to_compile(request, rounds):
+    return ["loop, compiled"] * (rounds == 256 and not request.config.option.slow_peers)
+
+
+def checked_calls(functions, logits, dim):
+    calls = {name: partial(function, logits, dim) for name, function in functions.items()}
+    expected = calls["fastexit"]()
+    for call in calls.values():
+        assert_agree(call(), expected)
+    return calls
 
 
 def with_backward(forward, logits, dim, grads):
@@ -59,48 +67,32 @@ def with_backward(forward, logits, dim, grads):
     return torch.autograd.grad([outputs[k] for k in DIFFERENTIATED], logits, grads)
 
 
-@pytest.mark.parametrize(
-    "passes, size, dtype, layout, contender",
-    [(*job, contender) for job in HALT_JOBS for contender in contenders(HALT_PEERS)],
-)
-def test_halt(request, measure, measure_floor, device, passes, size, dtype, layout, contender):
+@pytest.mark.parametrize("passes, size, dtype, layout", HALT_JOBS)
+def test_halt(request, compare, device, passes, size, dtype, layout):
     rows, rounds = SIZES[size]
-    skip_if_slow_to_compile(request, rounds, contender)
     rows = rows or large_rows(2**24, rounds, device)
-    backward = passes == "backward"
-    table = "halt, forward and backward" if backward else "halt"
-    job = job_name(table, rows, rounds, dtype, layout)
-    gate_bytes = DTYPES[dtype].itemsize
-    if contender == "copy":
-        row_bytes = rounds * (gate_bytes + 16) + 24 + backward * (rounds * (2 * gate_bytes + 8) + 8)
-        return measure_floor(job, prod(rows) * row_bytes)
-
     logits, dim = make_logits(rows, rounds, dtype, layout, device), LAYOUTS[layout]
-    forward = pick(contender, halt, HALT_PEERS)
-    trusted = halt if forward is not halt else peers.halt_with_scans
-    if backward:
+    functions = contenders(halt, HALT_PEERS, slow_to_compile(request, rounds))
+    table, read, written = "halt", logits.nbytes, [x.nbytes for x in halt(logits, dim)]
+    if passes == "backward":
         logits = logits.detach().requires_grad_()
         outputs = halt(logits, dim)
         grads = [torch.full_like(outputs[k], 0.1 * k) for k in DIFFERENTIATED]
-        forward, trusted = (partial(with_backward, f, grads=grads) for f in (forward, trusted))
-    assert_agree(forward(logits, dim), trusted(logits, dim))
-    measure(job, contender, partial(forward, logits, dim), memory=True)
+        functions = {name: partial(with_backward, f, grads=grads) for name, f in functions.items()}
+        table, read = "halt, forward and backward", 2 * read + sum(x.nbytes for x in grads)
+        written.append(logits.nbytes)
+    calls = checked_calls(functions, logits, dim) | {"copy": floor(read, written, device)}
+    compare(job_name(table, rows, rounds, dtype, layout), calls)
 
 
-@pytest.mark.parametrize(
-    "rounds, layout, contender", list(product(ROUNDS, LAYOUTS, contenders(THRESHOLD_PEERS)))
-)
-def test_threshold_exit(request, measure, measure_floor, device, rounds, layout, contender):
-    skip_if_slow_to_compile(request, rounds, contender)
+@pytest.mark.parametrize("rounds, layout", list(product(ROUNDS, LAYOUTS)))
+def test_threshold_exit(request, compare, device, rounds, layout):
     rows = large_rows(2**25, rounds, device)
-    job = job_name("threshold_exit", rows, rounds, "bfloat16", layout)
-    if contender == "copy":
-        return measure_floor(job, prod(rows) * (2 * rounds + 8))
     logits, dim = make_logits(rows, rounds, "bfloat16", layout, device), LAYOUTS[layout]
-    call = pick(contender, threshold_exit, THRESHOLD_PEERS)
-    trusted = threshold_exit if call is not threshold_exit else peers.threshold_with_scans
-    assert_agree(call(logits, dim), trusted(logits, dim))
-    measure(job, contender, partial(call, logits, dim), memory=True)
+    functions = contenders(threshold_exit, THRESHOLD_PEERS, slow_to_compile(request, rounds))
+    calls = checked_calls(functions, logits, dim)
+    calls["copy"] = floor(logits.nbytes, [8 * prod(rows)], device)
+    compare(job_name("threshold_exit", rows, rounds, "bfloat16", layout), calls)
 
 
 @pytest.mark.parametrize(

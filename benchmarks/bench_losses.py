@@ -2,13 +2,13 @@
 
 from functools import partial
 from itertools import product
-from math import prod
 
 import fastexit as fx
 import pytest
 import torch
 
-from benchmarks.contenders import contenders, pick
+from benchmarks.contenders import contenders
+from benchmarks.floor import floor
 from benchmarks.gates import DTYPES, job_name, large_rows, make_logits
 from benchmarks.peers import losses as peers
 
@@ -25,20 +25,18 @@ def both_passes(forward, losses, logits):
     return loss, *torch.autograd.grad(loss, (losses, logits))
 
 
-@pytest.mark.parametrize(
-    "size, rounds, dtype, contender", [(*job, name) for job in JOBS for name in contenders(PEERS)]
-)
-def test_expected_loss(measure, measure_floor, device, size, rounds, dtype, contender):
+@pytest.mark.parametrize("size, rounds, dtype", JOBS)
+def test_expected_loss(compare, device, size, rounds, dtype):
     rows = (8, 4096) if size == "training" else large_rows(2**24, rounds, device)
-    job = job_name("expected_loss", rows, rounds, f"{dtype} gates")
-    if contender == "copy":  # Each input is read in both passes, and its gradient is written.
-        return measure_floor(job, prod(rows) * rounds * 3 * (DTYPES[dtype].itemsize + 4))
     logits = make_logits(rows, rounds, dtype, "rounds last", device).detach().requires_grad_()
     losses = torch.rand(logits.shape, device=device, requires_grad=True)
-    forward = pick(contender, expected_loss, PEERS)
-    trusted = expected_loss if forward is not expected_loss else peers.loss_with_scans
-    for found, wanted in zip(
-        *(both_passes(f, losses, logits) for f in (forward, trusted)), strict=True
-    ):
-        assert (found - wanted).abs().max() <= 0.01 * wanted.abs().max()
-    measure(job, contender, partial(both_passes, forward, losses, logits), memory=True)
+    functions = contenders(expected_loss, PEERS)
+    calls = {name: partial(both_passes, f, losses, logits) for name, f in functions.items()}
+    expected = calls["fastexit"]()
+    for call in calls.values():
+        for found, wanted in zip(call(), expected, strict=True):
+            assert (found - wanted).abs().max() <= 0.01 * wanted.abs().max()
+    # Each input is read in both passes, and its gradient is written.
+    sizes = [logits.nbytes, losses.nbytes]
+    calls["copy"] = floor(2 * sum(sizes), sizes, device)
+    compare(job_name("expected_loss", rows, rounds, f"{dtype} gates"), calls)

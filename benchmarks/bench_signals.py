@@ -1,14 +1,14 @@
 """`readout_signals` and `state_change` against plain PyTorch."""
 
 from functools import lru_cache, partial
-from itertools import product
 
 import fastexit as fx
 import pytest
 import torch
 from torch.testing import assert_close
 
-from benchmarks.contenders import contenders, pick
+from benchmarks.contenders import contenders
+from benchmarks.floor import floor
 from benchmarks.peers import signals as peers
 
 READOUT_PEERS = {"topk": peers.readout_with_topk, "maxima": peers.readout_with_maxima}
@@ -45,34 +45,28 @@ def state_change(state, previous):
     return [found.distance, found.relative_change, found.cosine]
 
 
-@pytest.mark.parametrize(
-    "rows, vocabulary, kl, contender",
-    [(*job, contender) for job, contender in product(READOUTS, contenders(READOUT_PEERS))],
-)
-def test_readout_signals(measure, measure_floor, device, rows, vocabulary, kl, contender):
+@pytest.mark.parametrize("rows, vocabulary, kl", READOUTS)
+def test_readout_signals(compare, device, rows, vocabulary, kl):
     rows = scaled(rows, device)
-    job = f"readout_signals | {[rows, vocabulary]}, {'with' if kl else 'no'} KL"
-    if contender == "copy":
-        return measure_floor(job, rows * (2 * vocabulary * (1 + kl) + 20 + 4 * kl))
     logits, previous = make_pair(rows, vocabulary, device)
-    previous = previous if kl else None
-    call = pick(contender, readout_signals, READOUT_PEERS)
-    trusted = readout_signals if call is not readout_signals else peers.readout_with_topk
-    (answer, *floats), (other, *wanted) = call(logits, previous), trusted(logits, previous)
-    assert_close(floats, wanted, rtol=1e-3, atol=1e-4)
-    # topk breaks ties in its own way.
-    assert logits.gather(-1, answer[:, None]).equal(logits.gather(-1, other[:, None]))
-    measure(job, contender, partial(call, logits, previous), memory=True)
+    functions = contenders(readout_signals, READOUT_PEERS)
+    calls = {name: partial(f, logits, previous if kl else None) for name, f in functions.items()}
+    other, *wanted = outputs = calls["fastexit"]()
+    for call in calls.values():
+        answer, *floats = call()
+        assert_close(floats, wanted, rtol=1e-3, atol=1e-4)
+        # topk breaks ties in its own way.
+        assert logits.gather(-1, answer[:, None]).equal(logits.gather(-1, other[:, None]))
+    calls["copy"] = floor(logits.nbytes * (1 + kl), [x.nbytes for x in outputs], device)
+    compare(f"readout_signals | {[rows, vocabulary]}, {'with' if kl else 'no'} KL", calls)
 
 
-@pytest.mark.parametrize("rows, contender", list(product((16384, 8), contenders(CHANGE_PEERS))))
-def test_state_change(measure, measure_floor, device, rows, contender):
+@pytest.mark.parametrize("rows", [16384, 8])
+def test_state_change(compare, device, rows):
     rows, hidden = scaled(rows, device), 2048
-    job = f"state_change | {[rows, hidden]}"
-    if contender == "copy":
-        return measure_floor(job, rows * (4 * hidden + 12))
     pair = make_pair(rows, hidden, device)
-    call = pick(contender, state_change, CHANGE_PEERS)
-    trusted = state_change if call is not state_change else peers.change_with_norms
-    assert_close(call(*pair), trusted(*pair), rtol=1e-4, atol=0)
-    measure(job, contender, partial(call, *pair), memory=True)
+    calls = {name: partial(f, *pair) for name, f in contenders(state_change, CHANGE_PEERS).items()}
+    for call in calls.values():
+        assert_close(call(), calls["fastexit"](), rtol=1e-4, atol=0)
+    calls["copy"] = floor(2 * pair[0].nbytes, [4 * rows] * 3, device)
+    compare(f"state_change | {[rows, hidden]}", calls)

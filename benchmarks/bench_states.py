@@ -7,7 +7,8 @@ import pytest
 import torch
 from torch.testing import assert_close
 
-from benchmarks.contenders import contenders, pick
+from benchmarks.contenders import contenders
+from benchmarks.floor import floor
 from benchmarks.peers import states as peers
 
 ROUNDS, HIDDEN = 4, 2048
@@ -38,10 +39,9 @@ FORWARD = [
 ]
 WITH_BACKWARD = [(op, 4096, "stacked" if op == "mix_states" else "list", False) for op in PEERS]
 CASES = [
-    (direction, *job, contender)
+    (direction, *job)
     for direction, jobs in [("forward", FORWARD), ("forward and backward", WITH_BACKWARD)]
     for job in jobs
-    for contender in contenders(PEERS[job[0]])
 ]
 
 
@@ -70,16 +70,11 @@ def sample(result):
     return [head / head.abs().max().clamp(min=1) for head in heads]
 
 
-@pytest.mark.parametrize("direction, op, rows, form, half_zero, contender", CASES)
-def test_states(measure, measure_floor, device, direction, op, rows, form, half_zero, contender):
+@pytest.mark.parametrize("direction, op, rows, form, half_zero", CASES)
+def test_states(compare, device, direction, op, rows, form, half_zero):
     rows *= 8 if device != "cpu" and rows > 8 else 1
     backward, selects = direction != "forward", op == "select_states"
     job = f"{direction} | {op}, {rows} rows, {form}{', half zero' * half_zero}"
-    if contender == "copy":
-        rounds_moved = 1 + (1 if selects else ROUNDS // 2 if half_zero else ROUNDS)
-        rounds_moved += backward * (1 + ROUNDS * (1 if selects else 2))
-        return measure_floor(job, rounds_moved * rows * HIDDEN * 2)
-
     states = make_states(rows, device).detach()
     if form == "list":
         states = [state.contiguous().requires_grad_(backward) for state in states.unbind(-2)]
@@ -89,10 +84,18 @@ def test_states(measure, measure_floor, device, direction, op, rows, form, half_
         chooser = torch.randint(ROUNDS, (rows,), device=device)
     else:
         chooser = make_weights(rows, half_zero, device).requires_grad_(backward)
-    call = pick(contender, getattr(fx, op), PEERS[op])
-    trusted = getattr(fx.reference if contender == "fastexit" else fx, op)
+    functions = contenders(getattr(fx, op), PEERS[op]) | {"reference": getattr(fx.reference, op)}
     if backward:
         grad = torch.randn(rows, HIDDEN, dtype=torch.bfloat16, device=device)
-        call, trusted = (partial(with_backward, f, grad) for f in (call, trusted))
-    assert_close(sample(call(states, chooser)), sample(trusted(states, chooser)), rtol=0, atol=0.02)
-    measure(job, contender, partial(call, states, chooser), memory=True)
+        functions = {name: partial(with_backward, f, grad) for name, f in functions.items()}
+    calls = {name: partial(function, states, chooser) for name, function in functions.items()}
+    expected = sample(calls.pop("reference")())
+    for call in calls.values():
+        assert_close(sample(call()), expected, rtol=0, atol=0.02)
+
+    state = rows * HIDDEN * 2
+    read, written = state * (1 if selects else ROUNDS // 2 if half_zero else ROUNDS), [state]
+    if backward:
+        read += state * (1 if selects else 1 + ROUNDS)
+        written += [state] * ROUNDS if form == "list" else [state * ROUNDS]
+    compare(job, calls | {"copy": floor(read, written, device)})

@@ -1,14 +1,15 @@
 """The fixtures that every benchmark uses. `python -m benchmarks` runs them and makes the tables."""
 
-from functools import partial
 from time import perf_counter
 
 import pytest
 import torch
 
 from benchmarks.memory import peak_bytes
+from benchmarks.turns import fastest, time_in_turns
 
 SLOW_SECONDS = 0.1
+TURNS, TURN_SECONDS = 7, 0.05
 
 
 def pytest_addoption(parser):
@@ -59,11 +60,23 @@ def measure(benchmark, device):
 
 
 @pytest.fixture
-def measure_floor(measure, device):
-    """measure_floor(job, size) times a copy that reads and writes `size` bytes in all."""
+def compare(benchmark, device):
+    """compare(job, calls) times a table's whole row, from a call for each contender.
 
-    def run(job, size):
-        source, target = torch.ones(2, size // 8, device=device)
-        measure(job, "copy", partial(target.copy_, source))
+    The peers are timed once, and the two fastest then take turns with fastexit and the floor.
+    """
+
+    def run(job, calls):
+        if not benchmark.enabled:
+            return
+        figures = {
+            name: {"seconds": fastest(call, device, TURN_SECONDS)} for name, call in calls.items()
+        }
+        peers = sorted(calls.keys() - {"fastexit", "copy"}, key=lambda x: figures[x]["seconds"])
+        finalists = {name: calls[name] for name in ("fastexit", "copy", *peers[:2])}
+        figures |= time_in_turns(benchmark, device, finalists, TURNS, TURN_SECONDS)
+        for name in calls.keys() - {"copy"}:
+            figures[name]["peak_bytes"] = peak_bytes(calls[name], device)
+        benchmark.extra_info["jobs"] = {job: figures}
 
     return run

@@ -1,6 +1,6 @@
 """Names such as "scans, compiled" and the functions that they stand for."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Collection, Mapping
 from typing import Any
 
 import torch
@@ -8,10 +8,12 @@ import torch
 Function = Callable[..., Any]
 
 
-def contenders(peers: Mapping[str, Function]) -> list[str]:
-    """Each peer eager and compiled, after fastexit and the copy that gives the floor."""
-    modes = ("eager", "compiled")
-    return ["fastexit", "copy", *(f"{name}, {mode}" for name in peers for mode in modes)]
+def contenders(
+    ours: Function, peers: Mapping[str, Function], left_out: Collection[str] = ()
+) -> dict[str, Function]:
+    """fastexit, then each peer eager and compiled."""
+    names = ["fastexit", *(f"{name}, {mode}" for name in peers for mode in ("eager", "compiled"))]
+    return {name: pick(name, ours, peers) for name in names if name not in left_out}
 
 
 def pick(contender: str, ours: Function, peers: Mapping[str, Function]) -> Function:

@@ -15,8 +15,9 @@ from benchmarks.headroom.device import ROOT, Device
 from benchmarks.headroom.jobs import JOBS, Job
 from benchmarks.headroom.warps import SECTOR_BYTES
 
-# 132 multiprocessors with 4 schedulers of 32 lanes at 1.755 GHz, over a copy at 3.0 TB/s.
-H100_INSTRUCTIONS_A_BYTE = 132 * 4 * 32 * 1.755e9 / 3.0e12
+# 132 multiprocessors with 4 schedulers of 32 lanes at 1.755 GHz issue 29.6 T instructions a
+# second, and copy 3.0 TB.
+H100_INSTRUCTIONS_A_BYTE = 29.6 / 3.0
 SAMPLED_BLOCKS = 8
 
 

@@ -1,7 +1,6 @@
 // The CPU's Lane for math/row_scan.h: as many consecutive rows as a bundle of vectors holds.
 #pragma once
 
-#include "cpu/prefetch.h"
 #include "cpu/vector_math.h"
 
 namespace fastexit::cpu {
@@ -29,30 +28,17 @@ FASTEXIT_INLINE void store_as_int64(int64_t* to, Vector<Real> values) {
   memcpy(to, &wide, sizeof wide);
 }
 
+// What the Lanes of both tiles share: their rows of each column.
 template <class V>
-struct Lane {
+struct LaneRows {
   using Value = V;
   using Real = RealOf<V>;
   static constexpr bool kReportsBadValues = true;
   static constexpr int kWidth = V::kWidth;
 
-  Real* cells;
-  int plane_size, pitch;
-  int slot;
   int64_t first_row;
   int rows;  // The rest of the width is padding.
   Mask<Real> bad;
-  PrefetchQueue::Cursor upcoming;
-
-  FASTEXIT_INLINE void prefetch() { upcoming.step(); }
-
-  FASTEXIT_INLINE V get(int plane, int i) const {
-    return V::load(cells + int64_t{plane} * plane_size + int64_t{i} * pitch);
-  }
-
-  FASTEXIT_INLINE void set(int plane, int i, const V& value) const {
-    value.store(cells + int64_t{plane} * plane_size + int64_t{i} * pitch);
-  }
 
   template <class Masks>
   FASTEXIT_INLINE void report_bad(const Masks& mask) {

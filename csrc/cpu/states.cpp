@@ -154,23 +154,46 @@ Status mix_backward(const MixBackward& args, int threads) {
                          });
 }
 
-// Returns whether the index was in range.
-bool select_part(const SelectStates& args, const Part& part) {
+// One of a part's copies. A null `from` gives zeros.
+struct Copy {
+  char* to;
+  const char* from;
+};
+
+Copy find_copy(const SelectStates& args, const Part& part, int round) {
   const int64_t offset = part.begin * args.shape.item_bytes();
-  const size_t bytes = (part.end - part.begin) * args.shape.item_bytes();
   const int chosen = clamp_index(args.index[part.row], args.rounds);
   char* const selected = args.selected.at<char>(part.index) + offset;
   if (args.backward) {
-    for (int round = 0; round < args.rounds; ++round) {
-      char* const state = args.states.at<char>(round, part.index) + offset;
-      round == chosen ? memcpy(state, selected, bytes) : memset(state, 0, bytes);
-    }
-  } else if (chosen < 0) {
-    memset(selected, 0, bytes);
-  } else {
-    memcpy(selected, args.states.at<char>(chosen, part.index) + offset, bytes);
+    return {args.states.at<char>(round, part.index) + offset, round == chosen ? selected : nullptr};
   }
-  return chosen == args.index[part.row];
+  return {selected, chosen < 0 ? nullptr : args.states.at<char>(chosen, part.index) + offset};
+}
+
+// memcpy would start each part cold, since the processor's own prefetching stops at every page.
+void copy_and_prefetch(Copy copy, Copy next, size_t bytes) {
+  using Line = Pack<char, kVectorBytes>;
+  const char* const next_from = next.from ? next.from : next.to;
+  size_t done = 0;
+  for (; done + 64 <= bytes; done += 64) {
+    __builtin_prefetch(next.to + done, 0, 2);
+    __builtin_prefetch(next_from + done, 0, 2);
+    for (size_t k = done; k < done + 64; k += kVectorBytes) {
+      store_unaligned(copy.to + k, copy.from ? load_unaligned<Line>(copy.from + k) : Line{});
+    }
+  }
+  if (done == bytes) return;
+  copy.from ? memcpy(copy.to + done, copy.from + done, bytes - done)
+            : memset(copy.to + done, 0, bytes - done);
+}
+
+// Returns whether the index was in range.
+bool select_part(const SelectStates& args, const Part& part, const Part& next) {
+  for (int round = 0; round < (args.backward ? args.rounds : 1); ++round) {
+    copy_and_prefetch(find_copy(args, part, round), find_copy(args, next, round),
+                      (part.end - part.begin) * args.shape.item_bytes());
+  }
+  return clamp_index(args.index[part.row], args.rounds) == args.index[part.row];
 }
 
 }  // namespace
@@ -197,7 +220,8 @@ Status run<kIsa>(const SelectStates& args, int threads) {
   const Parts parts{args.shape};
   return parts.share(threads, args.elements(), [&](int64_t begin, int64_t end) {
     bool in_range = true;
-    for (int64_t k = begin; k < end; ++k) in_range &= select_part(args, parts[k]);
+    for (int64_t k = begin; k < end; ++k)
+      in_range &= select_part(args, parts[k], parts[smaller(k + 1, end - 1)]);
     return in_range ? Status::kOk : Status::kBadValue;
   });
 }

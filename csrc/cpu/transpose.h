@@ -1,7 +1,7 @@
 // Turns one vector's worth of rows, stored row after row, into one vector a round, and back.
 #pragma once
 
-#include "cpu/vector.h"
+#include "cpu/convert.h"
 
 namespace fastexit::cpu {
 namespace {
@@ -83,6 +83,23 @@ FASTEXIT_INLINE void rounds_to_fours(Vector<Real> (&v)[4]) {
       v[i + 2] = shuffle<Halves<Real, 1>>(rows[2 * i], rows[2 * i + 1]);
     }
   }
+}
+
+// A vector's worth of dense rows of four rounds. A round's vector is at plane + round * pitch.
+template <class Stored, class Real>
+FASTEXIT_INLINE void load_fours(const Stored* rows, Real* plane, int pitch) {
+  Vector<Real> v[4];
+  for (int j = 0; j < 4; ++j) v[j] = load_vector(rows + j * kLanes<Real>);
+  fours_to_rounds(v);
+  for (int j = 0; j < 4; ++j) v[j].store(plane + j * pitch);
+}
+
+template <class Real, class Stored>
+FASTEXIT_INLINE void store_fours(const Real* plane, int pitch, Stored* rows) {
+  Vector<Real> v[4];
+  for (int j = 0; j < 4; ++j) v[j] = Vector<Real>::load(plane + j * pitch);
+  rounds_to_fours(v);
+  for (int j = 0; j < 4; ++j) store_vector(rows + j * kLanes<Real>, v[j]);
 }
 
 // A block is the rounds that fit in 128 bits, the span within which shuffles are cheap on every

@@ -13,7 +13,7 @@ namespace fastexit::cuda {
 
 template <int kRounds, int kPlanes>
 struct RegisterLane : RowLane<float> {
-  static constexpr int kUnroll = kRounds;
+  static constexpr int kFixedRounds = kRounds;
   float cells[kPlanes][kRounds];
 
   FASTEXIT_INLINE float get(int plane, int i) const { return cells[plane][i]; }

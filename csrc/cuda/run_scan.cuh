@@ -63,8 +63,11 @@ __global__ void __launch_bounds__(kTileThreads) register_kernel(Scan op, const i
   }
 }
 
+// Without a floor on the blocks that share a multiprocessor, ptxas spills to fit more of them.
+constexpr int kStagedBlocks = 4;
+
 template <class Scan, bool kWholeRows>
-__global__ void __launch_bounds__(kTileThreads)
+__global__ void __launch_bounds__(kTileThreads, kStagedBlocks)
     staged_kernel(const Scan op, const TileShape shape) {
   StagedTile<typename Scan::Real> tile(shape, op.gates.rows);
   if constexpr (kWholeRows) {
@@ -80,6 +83,11 @@ __global__ void __launch_bounds__(kTileThreads)
   }
 }
 
+// A second copy of the scan is only worth its compile time for the common jobs.
+template <class Scan>
+constexpr bool kHasWholeRowKernel =
+    std::is_same_v<typename Scan::Real, float> && !Scan::kSeldomUsed;
+
 template <class Scan>
 TileShape choose_shape(const Scan& op) {
   // Tiles shrink until there are this many, which is a few for each multiprocessor of a large card.
@@ -87,14 +95,15 @@ TileShape choose_shape(const Scan& op) {
   const Gates& gates = op.gates;
   const bool rounds_first = gates.values.row_stride < gates.values.round_stride;
 
-  // Sixteen cells a thread keep enough bytes in flight, if the planes fit. A lone plane gets twice
-  // that, so that every thread has a whole row of up to 32 rounds.
+  // Sixteen cells a thread keep enough bytes in flight, if the padded planes fit. A lone plane gets
+  // twice that, so that every thread has a whole row of up to 32 rounds.
   int cells = (op.planes == 1 ? 32 : 16) * kTileThreads;
-  while (skew(cells) * op.planes * sizeof(typename Scan::Real) > kMaxSharedBytes) cells /= 2;
+  while (cells * 5 / 4 * op.planes * sizeof(typename Scan::Real) > kMaxSharedBytes) cells /= 2;
 
   int rows = kTileThreads;
   if (gates.rounds * rows <= cells) {
-    while (2 * rows * gates.rounds <= cells && gates.rows >= int64_t{2} * rows * kEnoughBlocks) {
+    while (kHasWholeRowKernel<Scan> && 2 * rows * gates.rounds <= cells &&
+           gates.rows >= int64_t{2} * rows * kEnoughBlocks) {
       rows *= 2;
     }
   } else {
@@ -105,8 +114,15 @@ TileShape choose_shape(const Scan& op) {
     while (Scan::kReverse && ceil_div(gates.rounds, cells / rows) > kMaxCheckpoints) rows /= 2;
   }
   const int chunk = smaller(gates.rounds, cells / rows);
-  return {rows, chunk, rounds_first ? 1 : chunk, rounds_first ? rows : 1,
-          static_cast<int>(skew(rows * chunk))};
+  if (rounds_first) {
+    // The padding spreads over the banks an array that is laid out the other way.
+    const int pitch = rows < kWarpSize ? rows : rows + 4;
+    return {rows, chunk, 1, pitch, ceil_div(pitch * chunk, 4) * 4};
+  }
+  // An odd pitch puts a warp's rows in different banks. Rows that are not whole packs stay dense,
+  // to be staged as one run, and at worst four share a bank.
+  const int pitch = chunk + (chunk % 8 == 0);
+  return {rows, chunk, pitch, 1, ceil_div(rows * pitch, 4) * 4};
 }
 
 template <class Scan>
@@ -130,10 +146,10 @@ Error run_scan(const Scan& op, void* stream) {
     return error;
   }
   const TileShape shape = choose_shape(op);
-  return launch(
-      shape.chunk_rounds == op.rounds() ? staged_kernel<Scan, true> : staged_kernel<Scan, false>,
-      count_blocks(op), kTileThreads, sizeof(typename Scan::Real) * shape.plane_size * op.planes,
-      stream, op, shape);
+  auto kernel = staged_kernel<Scan, false>;
+  if (shape.chunk_rounds == op.rounds()) kernel = staged_kernel<Scan, kHasWholeRowKernel<Scan>>;
+  return launch(kernel, count_blocks(op), kTileThreads,
+                sizeof(typename Scan::Real) * shape.plane_size * op.planes, stream, op, shape);
 }
 
 }  // namespace fastexit::cuda

@@ -47,6 +47,18 @@ struct Share {
     return items;
   }
 
+  // For a whole warp, and a share that is aligned and lies inside its row.
+  static __device__ __forceinline__ Items load_whole(const Stored* from) {
+    Items items;
+#pragma unroll
+    for (int k = 0; k < kPacks; ++k) {
+      const auto pack = Packed<Stored, kPackSize>::load(from + k * kWarpSize * kPackSize);
+#pragma unroll
+      for (int word = 0; word < 4; ++word) items.words[4 * k + word] = pack.words[word];
+    }
+    return items;
+  }
+
   __device__ __forceinline__ void store(Stored* row, const Items& items) const {
     Stored* const to = row + first;
     if (moves_in_packs(row)) {

@@ -7,19 +7,39 @@
 namespace fastexit::cuda {
 namespace {
 
-// With two rows, a thread has four 16-byte loads in flight.
+// With two rows, a thread has six 16-byte loads in flight.
 template <class Stored>
-using RowShare = Share<Stored, 2>;
+using RowShare = Share<Stored, 3>;
 
-template <class Stored, class Visit>
+// Calls `visit(now, before, stretch)` with this thread's share of each stretch of the two rows.
+template <class Stored, bool kCompare, class Visit>
 __device__ __forceinline__ void each_share(const RowPairs& rows, const Member& member,
-                                           Visit visit) {
+                                           Stored padding, Visit visit) {
+  using Items = typename RowShare<Stored>::Items;
+  const RowIndex index = rows.shape.locate(member.row);
+  const Stored *current = rows.current.at<Stored>(index),
+               *previous = kCompare ? rows.previous.at<Stored>(index) : current;
   const int64_t length = rows.shape.length;
+  const RowShare<Stored> start(member, 0, length);
+  // Nearly all stretches of a long row are whole and aligned, and need no test of their own.
+  const int64_t whole =
+      is_aligned<16>(current) && is_aligned<16>(previous) && member.lanes == kWarpSize
+          ? length / (kWarpSize * RowShare<Stored>::kSize)
+          : 0;
 #pragma unroll 1
   for (int64_t stretch = member.part;; stretch += rows.parts) {
-    const RowShare<Stored> share(member, stretch, length);
-    if (share.first >= length) return;
-    visit(share, stretch);
+    Items now, before;
+    if (stretch < whole) {
+      const int64_t first = start.first + stretch * (kWarpSize * RowShare<Stored>::kSize);
+      now = RowShare<Stored>::load_whole(current + first);
+      before = kCompare ? RowShare<Stored>::load_whole(previous + first) : now;
+    } else {
+      const RowShare<Stored> share(member, stretch, length);
+      if (share.first >= length) return;
+      now = share.load(current, padding);
+      before = kCompare ? share.load(previous, padding) : now;
+    }
+    visit(now, before, stretch);
   }
 }
 
@@ -31,57 +51,63 @@ struct ReadoutReducer {
   static constexpr int kSize = RowShare<Stored>::kSize;
 
   static __device__ __forceinline__ Summary summarize(const RowPairs& rows, const Member& member) {
-    const RowIndex index = rows.shape.locate(member.row);
-    const Stored *current = rows.current.at<Stored>(index),
-                 *previous = rows.previous.at<Stored>(index);
     const Stored masked = narrow<Stored>(-Limits<Real>::kInfinity);
-    Summary readout;
-    int64_t top_stretch = -1;
+    const auto share_at = [&](int stretch) {
+      return RowShare<Stored>(member, stretch, rows.shape.length);
+    };
+    Summary readout;  // Until the end, its two tops are those of whole shares.
+    int top_stretch = -1;
     bool is_guarded = false;  // A row with one masked logit tends to have many.
-    each_share<Stored>(rows, member, [&](const RowShare<Stored>& share, int64_t stretch) {
-      const auto now = share.load(current, masked);
-      const auto before = kCompare ? share.load(previous, masked) : now;
-      TopTwo<Real> top = readout.top;
-      Real previous_top = readout.previous_top;
+    each_share<Stored, kCompare>(
+        rows, member, masked, [&](const auto& now, const auto& before, int stretch) {
+          Real share_top = -Limits<Real>::kInfinity, previous_top = readout.previous_top;
 #pragma unroll
-      for (int k = 0; k < kSize; ++k) {
-        top.add(now[k]);
-        if constexpr (kCompare) previous_top = raised_to(previous_top, before[k]);
-      }
-      if (top.first > readout.top.first) top_stretch = stretch;
-      readout.raise(top.first, previous_top);
-      readout.top = top;
+          for (int k = 0; k < kSize; ++k) {
+            share_top = raised_to(share_top, now[k]);
+            if constexpr (kCompare) previous_top = raised_to(previous_top, before[k]);
+          }
+          TopTwo<Real> top = readout.top;
+          if (share_top > top.first) top_stretch = stretch;
+          top.add(share_top);
+          readout.raise(top.first, previous_top);
+          readout.top = top;
 
-      // Summed apart first, so that a long row's rounding errors grow more slowly.
-      const Real origin = origin_of(top.first), previous_origin = origin_of(previous_top);
-      SoftmaxSums<Real> sums;
-      const auto add_share = [&](auto guarded) {
-        constexpr bool kGuarded = decltype(guarded)::value;
-        sums = with_logit<kCompare, kGuarded>(now[0] - origin, before[0] - previous_origin);
+          // Summed apart first, so that a long row's rounding errors grow more slowly.
+          const Real origin = origin_of(top.first), previous_origin = origin_of(previous_top);
+          SoftmaxSums<Real> sums;
+          const auto add_share = [&](auto guarded) {
+            constexpr bool kGuarded = decltype(guarded)::value;
+            sums = with_logit<kCompare, kGuarded>(now[0] - origin, before[0] - previous_origin);
 #pragma unroll
-        for (int k = 1; k < kSize; ++k) {
-          sums = with_logit<kCompare, kGuarded>(now[k] - origin, before[k] - previous_origin, sums);
-        }
-      };
-      if (!is_guarded) {
-        add_share(std::false_type{});
-        const Real probe = kCompare ? sums.moment + sums.drift : sums.moment;
-        is_guarded = probe != probe;
-      }
-      if (is_guarded) {
-        add_share(std::true_type{});
-        if (sums.mass != sums.mass) {
-          readout.first_nan = smaller(readout.first_nan,
-                                      find(share, now, [](Real logit) { return logit != logit; }));
-        }
-      }
-      readout.sums.template add<kCompare>(sums);
-    });
-    // Reading one share again costs less than following the top's position through every logit.
+            for (int k = 1; k < kSize; ++k) {
+              sums = with_logit<kCompare, kGuarded>(now[k] - origin, before[k] - previous_origin,
+                                                    sums);
+            }
+          };
+          if (!is_guarded) {
+            add_share(std::false_type{});
+            const Real probe = kCompare ? sums.moment + sums.drift : sums.moment;
+            is_guarded = probe != probe;
+          }
+          if (is_guarded) {
+            add_share(std::true_type{});
+            if (sums.mass != sums.mass) {
+              readout.first_nan =
+                  smaller(readout.first_nan,
+                          find(share_at(stretch), now, [](Real logit) { return logit != logit; }));
+            }
+          }
+          readout.sums.template add<kCompare>(sums);
+        });
+    // Reading the top's share again costs less than following two tops through every logit.
     if (top_stretch >= 0) {
-      const RowShare<Stored> share(member, top_stretch, rows.shape.length);
-      readout.answer = find(share, share.load(current, masked),
-                            [&](Real logit) { return logit == readout.top.first; });
+      const RowShare<Stored> share = share_at(top_stretch);
+      const auto now = share.load(rows.current.at<Stored>(rows.shape.locate(member.row)), masked);
+      TopTwo<Real> own;
+#pragma unroll
+      for (int k = 0; k < kSize; ++k) own.add(now[k]);
+      readout.top.second = raised_to(readout.top.second, own.second);
+      readout.answer = find(share, now, [&](Real logit) { return logit == own.first; });
     }
     return readout;
   }
@@ -104,11 +130,8 @@ struct ChangeReducer {
   using Summary = ChangeSums<Real>;
 
   static __device__ __forceinline__ Summary summarize(const RowPairs& rows, const Member& member) {
-    const RowIndex index = rows.shape.locate(member.row);
     Summary total;
-    each_share<Stored>(rows, member, [&](const RowShare<Stored>& share, int64_t) {
-      const auto now = share.load(rows.current.at<Stored>(index));
-      const auto before = share.load(rows.previous.at<Stored>(index));
+    each_share<Stored, true>(rows, member, {}, [&](const auto& now, const auto& before, int) {
       Summary sums;
 #pragma unroll
       for (int k = 0; k < RowShare<Stored>::kSize; ++k) sums.add(now[k], before[k]);

@@ -20,12 +20,12 @@ struct TileShape {
 
 template <class Real>
 struct StagedLane : RowLane<Real> {
-  static constexpr int kUnroll = 2;
-  Real* cells;
-  int plane_size, first_cell, round_pitch;
+  static constexpr int kFixedRounds = 0;
+  Real* cells;  // The row's first, in plane 0.
+  int plane_size, round_pitch;
 
   FASTEXIT_INLINE Real& at(int plane, int i) const {
-    return cells[plane * plane_size + skew(first_cell + i * round_pitch)];
+    return cells[plane * plane_size + i * round_pitch];
   }
   FASTEXIT_INLINE Real get(int plane, int i) const { return at(plane, i); }
   FASTEXIT_INLINE void set(int plane, int i, Real value) const { at(plane, i) = value; }
@@ -71,9 +71,8 @@ struct StagedTile {
 #pragma unroll 1
     for (int row = threadIdx.x; row < rows; row += kTileThreads) {
       Lane lane{{first_row + row},
-                shared_memory<Real>(),
+                shared_memory<Real>() + row * shape.row_pitch,
                 shape.plane_size,
-                row * shape.row_pitch,
                 shape.round_pitch};
       body(lane);
     }
@@ -87,10 +86,9 @@ struct StagedTile {
               shape.row_pitch};
     }
     // Dense short rows are one long run.
-    if (runs.run_stride == runs.length * runs.item_stride &&
-        runs.run_pitch == runs.length * runs.item_pitch) {
-      runs.length *= runs.count;
-      runs.count = 1;
+    if (runs.count == 1 || (runs.run_stride == runs.length * runs.item_stride &&
+                            runs.run_pitch == runs.length * runs.item_pitch)) {
+      runs = {1, runs.length * runs.count, 0, runs.item_stride, 0, runs.item_pitch};
     }
     return runs;
   }

@@ -9,62 +9,56 @@
 
 namespace fastexit::cuda {
 
-// One cell is left empty after every 32, so that threads which step through shared memory by a
-// power of two hit different banks.
-FASTEXIT_INLINE unsigned skew(unsigned cell) { return cell + cell / kWarpSize; }
-
 struct Runs {
   int count, length;
   int64_t run_stride, item_stride;  // In global memory.
   int run_pitch, item_pitch;        // In the plane.
+
+  template <class Stored>
+  __device__ __forceinline__ bool are_packs(const Stored* origin) const {
+    return (item_stride == 1) & (item_pitch == 1) & is_aligned<16>(origin) &
+           ((int(run_stride) | length) % kPackItems<Stored> == 0);
+  }
+};
+
+struct Site {
+  int64_t offset;  // In global memory.
+  int cell;
 };
 
 // Numbers the pieces of all runs, and finds the run of a piece without an integer division.
-struct PieceIndex {
+template <int kItems>
+struct Pieces {
+  Runs runs;
   int per_run, total;
   float inverse;
 
-  static __device__ __forceinline__ PieceIndex of(int per_run, int runs) {
-    return {per_run, per_run * runs, __fdividef(1.0f, float(per_run))};
-  }
+  __device__ __forceinline__ explicit Pieces(const Runs& runs)
+      : runs(runs),
+        per_run(unsigned(runs.length) / kItems),
+        total(per_run * runs.count),
+        inverse(hardware_reciprocal(float(per_run))) {}
 
   // Exact for the few thousand pieces of a tile: the half keeps the quotient far from an integer.
-  __device__ __forceinline__ int run_of(int piece) const { return int((piece + 0.5f) * inverse); }
-};
-
-// Where a pack is. Its cells are consecutive: it starts at a multiple of its length, which divides
-// 32, so no empty cell falls inside it.
-template <class Stored>
-struct PackSite {
-  static constexpr int kCount = kPackItems<Stored>;
-  Stored* items;
-  unsigned cell;
-
-  static __device__ __forceinline__ bool suits(const Stored* origin, const Runs& runs) {
-    const int spacing = runs.count == 1 ? 0 : int(runs.run_stride) | runs.run_pitch;
-    return runs.item_stride == 1 && runs.item_pitch == 1 && is_aligned<16>(origin) &&
-           (spacing | runs.length) % kCount == 0;
-  }
-
-  static __device__ __forceinline__ PackSite find(Stored* origin, const Runs& runs,
-                                                  const PieceIndex& packs, int pack) {
-    const int run = packs.run_of(pack), first = (pack - run * packs.per_run) * kCount;
-    return {origin + run * runs.run_stride + first, skew(run * runs.run_pitch + first)};
+  __device__ __forceinline__ Site operator[](int piece) const {
+    const unsigned run = unsigned(::fmaf(float(piece), inverse, 0.5f * inverse));
+    const unsigned item = (piece - run * per_run) * kItems;
+    return {int64_t{run} * runs.run_stride + (kItems > 1 ? item : item * runs.item_stride),
+            int(run * runs.run_pitch + (kItems > 1 ? item : item * runs.item_pitch))};
   }
 };
 
 // A thread issues all the loads of a batch before it waits for the first.
 constexpr int kLoadBatch = 4;
 
-struct ItemSite {
-  int64_t offset;
-  unsigned cell;
+// A pack's cells. Where they are aligned they move 16 bytes at a time, or else neighbouring threads
+// would meet in the same banks. Where they are not, the odd pitch keeps the threads apart.
+template <class Stored>
+struct alignas(16) PackCells {
+  RealFor<Stored> values[kPackItems<Stored>];
 
-  static __device__ __forceinline__ ItemSite find(const Runs& runs, const PieceIndex& items,
-                                                  int number) {
-    const int run = items.run_of(number), item = number - run * runs.length;
-    return {run * runs.run_stride + item * runs.item_stride,
-            skew(run * runs.run_pitch + item * runs.item_pitch)};
+  static __device__ __forceinline__ bool are_aligned(const Runs& runs) {
+    return runs.run_pitch % kPackItems<RealFor<Stored>> == 0;
   }
 };
 
@@ -72,36 +66,40 @@ struct ItemSite {
 template <class Stored>
 __device__ __attribute__((noinline)) void stage_in(const Stored* origin, const Runs runs,
                                                    int plane_start) {
-  using Site = PackSite<const Stored>;
+  constexpr int kCount = kPackItems<Stored>;
   RealFor<Stored>* const plane = shared_memory<RealFor<Stored>>() + plane_start;
-  if (!Site::suits(origin, runs)) {
-    const PieceIndex items = PieceIndex::of(runs.length, runs.count);
+  if (!runs.are_packs(origin)) {
+    const Pieces<1> items(runs);
 #pragma unroll kLoadBatch
     for (int k = threadIdx.x; k < items.total; k += kTileThreads) {
-      const ItemSite site = ItemSite::find(runs, items, k);
-      plane[site.cell] = widen(origin[site.offset]);
+      plane[items[k].cell] = widen(origin[items[k].offset]);
     }
     return;
   }
-  const PieceIndex packs = PieceIndex::of(unsigned(runs.length) / Site::kCount, runs.count);
+  const Pieces<kCount> packs(runs);
 #pragma unroll 1
   for (int base = threadIdx.x; base < packs.total; base += kLoadBatch * kTileThreads) {
-    Packed<Stored, Site::kCount> loaded[kLoadBatch];
-    unsigned cells[kLoadBatch];
+    PackCells<Stored> loaded[kLoadBatch];
+    RealFor<Stored>* cells[kLoadBatch];
 #pragma unroll
     for (int b = 0; b < kLoadBatch; ++b) {
-      // Past the end, the first pack is read again, which costs less than a branch.
+      // Past the end, the first pack is copied again. Behind a branch, a load would be put off.
       const int pack = base + b * kTileThreads;
-      const Site site = Site::find(origin, runs, packs, pack < packs.total ? pack : base);
-      loaded[b] = Packed<Stored, Site::kCount>::load(site.items);
-      cells[b] = site.cell;
+      const Site site = packs[pack < packs.total ? pack : base];
+      const auto items = Packed<Stored, kCount>::load(origin + site.offset);
+#pragma unroll
+      for (int k = 0; k < kCount; ++k) loaded[b].values[k] = items[k];
+      cells[b] = plane + site.cell;
     }
+    if (PackCells<Stored>::are_aligned(runs)) {
 #pragma unroll
-    for (int b = 0; b < kLoadBatch; ++b) {
-      if (base + b * kTileThreads >= packs.total) break;
-      RealFor<Stored>* const to = plane + cells[b];
+      for (int b = 0; b < kLoadBatch; ++b)
+        *reinterpret_cast<PackCells<Stored>*>(cells[b]) = loaded[b];
+    } else {
 #pragma unroll
-      for (int k = 0; k < Site::kCount; ++k) to[k] = loaded[b][k];
+      for (int k = 0; k < kLoadBatch * kCount; ++k) {
+        cells[k / kCount][k % kCount] = loaded[k / kCount].values[k % kCount];
+      }
     }
   }
 }
@@ -109,25 +107,29 @@ __device__ __attribute__((noinline)) void stage_in(const Stored* origin, const R
 template <class Stored>
 __device__ __attribute__((noinline)) void stage_out(Stored* origin, const Runs runs,
                                                     int plane_start) {
-  using Site = PackSite<Stored>;
+  constexpr int kCount = kPackItems<Stored>;
   const RealFor<Stored>* const plane = shared_memory<RealFor<Stored>>() + plane_start;
-  if (!Site::suits(origin, runs)) {
-    const PieceIndex items = PieceIndex::of(runs.length, runs.count);
+  if (!runs.are_packs(origin)) {
+    const Pieces<1> items(runs);
 #pragma unroll 1
     for (int k = threadIdx.x; k < items.total; k += kTileThreads) {
-      const ItemSite site = ItemSite::find(runs, items, k);
-      origin[site.offset] = narrow<Stored>(plane[site.cell]);
+      origin[items[k].offset] = narrow<Stored>(plane[items[k].cell]);
     }
     return;
   }
-  const PieceIndex packs = PieceIndex::of(unsigned(runs.length) / Site::kCount, runs.count);
+  const Pieces<kCount> packs(runs);
 #pragma unroll 1
   for (int pack = threadIdx.x; pack < packs.total; pack += kTileThreads) {
-    const Site site = Site::find(origin, runs, packs, pack);
-    const RealFor<Stored>* const from = plane + site.cell;
-    const auto items =
-        Packed<Stored, Site::kCount>::of([&](int k) { return narrow<Stored>(from[k]); });
-    items.store(site.items);
+    const Site site = packs[pack];
+    PackCells<Stored> cells;
+    if (PackCells<Stored>::are_aligned(runs)) {
+      cells = *reinterpret_cast<const PackCells<Stored>*>(plane + site.cell);
+    } else {
+#pragma unroll
+      for (int k = 0; k < kCount; ++k) cells.values[k] = plane[site.cell + k];
+    }
+    const auto narrowed = [&](int k) { return narrow<Stored>(cells.values[k]); };
+    Packed<Stored, kCount>::of(narrowed).store(origin + site.offset);
   }
 }
 

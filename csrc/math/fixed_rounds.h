@@ -29,7 +29,7 @@ struct RoundCounts {
   static void dispatch(const Scan& op, Visit visit) {
     static_assert(kFixedForms<Scan> <= 2);
     if constexpr (kFixedForms<Scan> > 0) {
-      const auto with_rounds = [&](auto rounds) {
+      [[maybe_unused]] const auto with_rounds = [&](auto rounds) {
         if (op.rounds() != rounds) return;
         op.form() ? visit(rounds, std::integral_constant<int, kFixedForms<Scan> - 1>{})
                   : visit(rounds, std::integral_constant<int, 0>{});

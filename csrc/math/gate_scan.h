@@ -36,6 +36,7 @@ struct GateScan {
   static constexpr int kGatePlane = 0;
   static constexpr int kNormalizerSweeps = kLogits ? 2 : 1;
   static constexpr bool kReverse = false, kMayEndEarly = false, kSums = false, kSeldomUsed = false;
+  static constexpr bool kHasManyValues = false;
 
   Gates gates;
   int planes = 1;

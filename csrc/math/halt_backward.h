@@ -10,7 +10,7 @@ namespace fastexit {
 template <class Real, bool kLogits, bool kExtras>
 struct HaltBackwardScan : GateScan<Real, kLogits> {
   using Base = GateScan<Real, kLogits>;
-  static constexpr bool kReverse = true, kSeldomUsed = kExtras;
+  static constexpr bool kReverse = true, kSeldomUsed = kExtras, kHasManyValues = true;
   static constexpr int kForms = kExtras ? 0 : 1, kFixedPlanes = 6;
 
   template <class V>
@@ -131,14 +131,14 @@ struct HaltBackwardScan : GateScan<Real, kLogits> {
   FASTEXIT_INLINE void replay(Lane& lane, State<V>& state, Chunk chunk) const {
     ActRule<V, kLogits> act{state.prefix.act_remainder, state.act_index};
     V round = Real(chunk.first);
-    FASTEXIT_UNROLL_ROUNDS
-    for (int i = 0; i < chunk.count; ++i, round = round + 1) {
+    each_step<Lane>(chunk.count, [&](int i) FASTEXIT_INLINE_LAMBDA {
       const V gate = this->read_gate(lane, chunk.first, i, state.window);
       const Chances<V> chances = this->chances_at(chunk.first + i, gate);
       lane.set(reach_plane, i, state.prefix.reach);
       state.prefix.reach = state.prefix.reach * chances.stay;
       if (has_act) act.step(gate, chances.stop, V(act_eps), round);
-    }
+      round = round + 1;
+    });
     state.prefix.act_remainder = act.remainder;
     state.act_index = act.index;
   }
@@ -146,15 +146,16 @@ struct HaltBackwardScan : GateScan<Real, kLogits> {
   template <class Lane, class V>
   FASTEXIT_INLINE void scan(Lane& lane, State<V>& state, Chunk chunk) const {
     V round = Real(chunk.first + chunk.count - 1);
-    FASTEXIT_UNROLL_ROUNDS
-    for (int i = chunk.count - 1; i >= 0; --i, round = round - 1) {
+    each_step<Lane>(chunk.count, [&](int step) FASTEXIT_INLINE_LAMBDA {
+      const int i = chunk.count - 1 - step;
       const V gate = this->read_gate(lane, chunk.first, i, state.window);
       const Chances<V> chances = this->chances_at(chunk.first + i, gate);
       V grad = 0;
       if (has_distribution) grad = distribution_gradient(lane, i, state, gate, chances, round);
       if (has_act) grad = grad + act_gradient(lane, i, state, chances, round);
       lane.set(Base::kGatePlane, i, select(state.window.uses_gate(round), grad, V(0)));
-    }
+      round = round - 1;
+    });
   }
 
   template <class Lane, class V>

@@ -16,7 +16,7 @@ struct HaltForwardScan : GateScan<Real, kLogits> {
   using Base = GateScan<Real, kLogits>;
   static constexpr bool kMayEndEarly = kVariant == HaltVariant::kThresholdOnly;
   static constexpr bool kExtras = kVariant == HaltVariant::kLogOrRenormalized;
-  static constexpr bool kSeldomUsed = kExtras;
+  static constexpr bool kSeldomUsed = kExtras, kHasManyValues = !kMayEndEarly;
   // A round's gate is in a register by the time its mass is known, so the two share a plane.
   static constexpr int kMassPlane = Base::kGatePlane;
   // Form 0 of the plain variant leaves out sampling and ACT.
@@ -119,8 +119,7 @@ struct HaltForwardScan : GateScan<Real, kLogits> {
   FASTEXIT_INLINE void scan(Lane& lane, State<V>& state, Chunk chunk) const {
     if constexpr (kSkipsGates<Lane>) return scan_for_threshold(lane, state, chunk);
     V round = Real(chunk.first);
-    FASTEXIT_UNROLL_ROUNDS
-    for (int i = 0; i < chunk.count; ++i, round = round + 1) {
+    each_step<Lane>(chunk.count, [&](int i) FASTEXIT_INLINE_LAMBDA {
       const V gate = this->read_gate(lane, chunk.first, i, state.window);
       const Chances<V> chances = this->chances_at(chunk.first + i, gate);
       const V survival = state.reach * chances.stay;
@@ -133,7 +132,8 @@ struct HaltForwardScan : GateScan<Real, kLogits> {
         }
       }
       state.reach = select(round < state.window.last, survival, V(0));
-    }
+      round = round + 1;
+    });
   }
 
   // Needs no window: the index starts at a row's last round, so later gates cannot move it.
@@ -151,12 +151,12 @@ struct HaltForwardScan : GateScan<Real, kLogits> {
       }
     }
     V round = Real(chunk.first + begin);
-    FASTEXIT_UNROLL_ROUNDS
-    for (int i = begin; i < end; ++i, round = round + 1) {
-      const V gate = Base::read_gate(lane, i);
+    each_step<Lane>(end - begin, [&](int step) FASTEXIT_INLINE_LAMBDA {
+      const V gate = Base::read_gate(lane, begin + step);
       state.reach = state.reach * Gate<V, kLogits>::chances(gate).stay;
       state.threshold.step(gate, state.reach, round);
-    }
+      round = round + 1;
+    });
   }
 
   template <class Lane, class V>

@@ -39,15 +39,14 @@ struct LossBackwardScan : LossScan<Real, kLogits, kRenormalizes> {
 
   template <class Lane, class V>
   FASTEXIT_INLINE void replay(Lane& lane, State<V>& state, Chunk chunk) const {
-    FASTEXIT_UNROLL_ROUNDS
-    for (int i = 0; i < chunk.count; ++i) {
+    each_step<Lane>(chunk.count, [&](int i) FASTEXIT_INLINE_LAMBDA {
       lane.set(kReachPlane, i, state.prefix.reach);
       const auto round = this->template advance<true>(lane, state, chunk.first, i);
       lane.set(kStopPlane, i, round.chances.stop);
       lane.set(kStayPlane, i, round.chances.stay);
       lane.set(kCostPlane, i, round.cost);
       if constexpr (kRenormalizes) lane.set(kWeightPlane, i, round.weight);
-    }
+    });
     // A row that was forced for want of mass is not divided by its total.
     if (kRenormalizes && chunk.first + chunk.count == this->rounds()) {
       state.mean_cost = select(state.window.forced < 0, state.prefix.loss, V(0));
@@ -57,8 +56,8 @@ struct LossBackwardScan : LossScan<Real, kLogits, kRenormalizes> {
   template <class Lane, class V>
   FASTEXIT_INLINE void scan(Lane& lane, State<V>& state, Chunk chunk) const {
     const V grad = Base::read_or_zero(lane, grad_row_losses), counts = this->read_mask(lane);
-    FASTEXIT_UNROLL_ROUNDS
-    for (int i = chunk.count - 1; i >= 0; --i) {
+    each_step<Lane>(chunk.count, [&](int step) FASTEXIT_INLINE_LAMBDA {
+      const int i = chunk.count - 1 - step;
       lane.prefetch();
       const V round = Real(chunk.first + i);
       const Chances<V> chances{lane.get(kStopPlane, i), lane.get(kStayPlane, i)};
@@ -73,7 +72,7 @@ struct LossBackwardScan : LossScan<Real, kLogits, kRenormalizes> {
       lane.set(kStopPlane, i,
                select(open & (round != state.window.forced), grad * grad_gate, V(0)));
       lane.set(kCostPlane, i, select(open, grad * mass, V(0)));
-    }
+    });
   }
 
   template <class Lane, class V>

@@ -29,10 +29,9 @@ struct LossForwardScan : LossScan<Real, kLogits, kRenormalizes> {
 
   template <class Lane, class V>
   FASTEXIT_INLINE void scan(Lane& lane, State<V>& state, Chunk chunk) const {
-    FASTEXIT_UNROLL_ROUNDS
-    for (int i = 0; i < chunk.count; ++i) {
+    each_step<Lane>(chunk.count, [&](int i) FASTEXIT_INLINE_LAMBDA {
       this->template advance<false>(lane, state, chunk.first, i);
-    }
+    });
   }
 
   template <class Lane, class V = typename Lane::Value>

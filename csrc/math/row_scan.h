@@ -15,18 +15,14 @@
 //   kSums, partial_sums       `finish` leaves two values a row at the start of planes 0 and 1, and
 //                             each tile's sums of them are wanted
 //   kSeldomUsed               a short build matters more than the last of its speed
+//   kHasManyValues            so many are live at once that more rows would only spill them
 //   kForms, form, fix         the jobs that are also compiled for each short row length; see
 //                             math/fixed_rounds.h
 #pragma once
 
-#include "math/storage.h"
+#include <utility>
 
-// Goes before a loop over rounds. Planes stay in registers only if every index is a constant.
-#ifdef __CUDA_ARCH__
-#define FASTEXIT_UNROLL_ROUNDS _Pragma("unroll Lane::kUnroll")
-#else
-#define FASTEXIT_UNROLL_ROUNDS
-#endif
+#include "math/storage.h"
 
 namespace fastexit {
 
@@ -44,6 +40,26 @@ FASTEXIT_INLINE void with_storage_of(const AnyMatrix& matrix, Visit visit) {
     visit(Real{});
   } else {
     with_storage<Real>(matrix.dtype, visit);
+  }
+}
+
+template <class Body, int... kSteps>
+FASTEXIT_INLINE void each_step_unrolled(int count, Body body,
+                                        std::integer_sequence<int, kSteps...>) {
+  ((kSteps < count ? body(kSteps) : void()), ...);
+}
+
+// Calls `body(k)` for k in [0, count). A Lane's planes stay in registers only if every index is a
+// constant, so for one with fixed rounds the loop is written out.
+template <class Lane, class Body>
+FASTEXIT_INLINE void each_step(int count, Body body) {
+  if constexpr (Lane::kFixedRounds > 0) {
+    each_step_unrolled(count, body, std::make_integer_sequence<int, Lane::kFixedRounds>{});
+  } else {
+#ifdef __CUDA_ARCH__
+#pragma unroll 4
+#endif
+    for (int k = 0; k < count; ++k) body(k);
   }
 }
 

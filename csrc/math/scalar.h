@@ -81,13 +81,23 @@ FASTEXIT_INLINE float hardware_exp(float x) {
 #endif
 }
 
+// On a GPU, one instruction that may be a unit off in the last place. `x` is normal.
+FASTEXIT_INLINE float hardware_reciprocal(float x) {
+#ifdef __CUDA_ARCH__
+  float estimate;
+  asm("rcp.approx.ftz.f32 %0, %1;" : "=f"(estimate) : "f"(x));
+  return estimate;
+#else
+  return 1 / x;
+#endif
+}
+
 // a / b for b in [3/4, 2].
 FASTEXIT_INLINE double divide_near_one(double a, double b) { return a / b; }
 FASTEXIT_INLINE float divide_near_one(float a, float b) {
 #ifdef __CUDA_ARCH__
   // In this range one Newton step replaces the division's range checks and slow path.
-  float estimate;
-  asm("rcp.approx.ftz.f32 %0, %1;" : "=f"(estimate) : "f"(b));
+  const float estimate = hardware_reciprocal(b);
   return a * ::fmaf(::fmaf(-b, estimate, 1.0f), estimate, estimate);
 #else
   return a / b;

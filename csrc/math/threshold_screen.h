@@ -10,36 +10,43 @@
 namespace fastexit {
 
 struct ThresholdScreen {
-  static constexpr float kExpError = 9e-5f;
+  // Of the polynomial for vectors, and of a GPU's own instruction on the logits that can matter.
+  static constexpr float kExpError = 9e-5f, kHardwareExpError = 4e-6f;
   static constexpr float kRoundingPerRound = 8 * FLT_EPSILON;  // Of this scan and the exact one.
   // Logits are cut to this size, where they are as good as infinite for the least limit.
   static constexpr float kLargestLogit = 40, kLeastLimit = 1e-9f;
 
-  float low = 0, high = 0;  // The doubtful products. None is below a `low` of 0.
+  // The doubtful products. None is below a `low` of 0.
+  struct Doubt {
+    float low = 0, high = 0;
+  } of_vectors, of_scalars;
 
   ThresholdScreen() = default;
   ThresholdScreen(float limit, int rounds) {
     if (limit < kLeastLimit) return;
-    const float slack = kExpError * -::logf(limit) + kRoundingPerRound * (rounds + 1);
-    low = (1 - slack) / limit;
-    high = (1 + slack) / limit;
+    const auto doubt = [&](float exp_error) {
+      const float slack = exp_error * -::logf(limit) + kRoundingPerRound * (rounds + 1);
+      return Doubt{(1 - slack) / limit, (1 + slack) / limit};
+    };
+    of_vectors = doubt(kExpError), of_scalars = doubt(kHardwareExpError);
   }
 
-  FASTEXIT_INLINE bool applies() const { return low > 1; }
+  FASTEXIT_INLINE bool applies() const { return of_vectors.low > 1; }
 
   // `read(round)` gives the logits. Returns whether every row is settled. If so, `index` is the
   // first round in [begin, end) that exits, or the later of the two.
   template <class Lane, class V, class Read>
   FASTEXIT_INLINE bool settle(int begin, int end, Read read, V& index) const {
+    const auto [low, high] = std::is_class_v<V> ? of_vectors : of_scalars;
     V product = 1;
     auto goes_on = product < low;
     index = float(begin);
-    FASTEXIT_UNROLL_ROUNDS
-    for (int round = begin; round < end; ++round) {
-      product = select(goes_on, multiply_add(product, rough_exp(read(round)), product), product);
+    each_step<Lane>(end - begin, [&](int step) FASTEXIT_INLINE_LAMBDA {
+      product =
+          select(goes_on, multiply_add(product, rough_exp(read(begin + step)), product), product);
       goes_on = product < low;
-      index = index + select(goes_on, V(1), V(0));
-    }
+      index = select(goes_on, index + 1, index);
+    });
     return all(goes_on | (product > high));  // NaN is neither.
   }
 

@@ -119,4 +119,3 @@ void __stwb(T* to, T value) {
 }
 
 inline int __popc(unsigned bits) { return __builtin_popcount(bits); }
-inline float __fdividef(float a, float b) { return a / b; }

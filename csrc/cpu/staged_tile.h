@@ -1,9 +1,10 @@
-// The CPU's Tile for math/row_scan.h. A plane holds each round's rows side by side, so a
-// SIMD vector spans rows and the recurrence needs no work across lanes.
+// The CPU's Tile for any job of math/row_scan.h. A plane holds each round's rows side by side, so
+// a SIMD vector spans rows and the recurrence needs no work across lanes.
 #pragma once
 
 #include "cpu/convert.h"
 #include "cpu/lane.h"
+#include "cpu/prefetch.h"
 #include "cpu/transpose.h"
 #include "math/row_scan.h"
 
@@ -17,8 +18,27 @@ struct TileShape {
   int chunk_rounds;
 };
 
+template <class V>
+struct StagedLane : LaneRows<V> {
+  static constexpr int kFixedRounds = 0;
+  RealOf<V>* cells;
+  int plane_size, pitch;
+  int slot;
+  PrefetchQueue::Cursor upcoming;
+
+  FASTEXIT_INLINE void prefetch() { upcoming.step(); }
+
+  FASTEXIT_INLINE V get(int plane, int i) const {
+    return V::load(cells + int64_t{plane} * plane_size + int64_t{i} * pitch);
+  }
+
+  FASTEXIT_INLINE void set(int plane, int i, const V& value) const {
+    value.store(cells + int64_t{plane} * plane_size + int64_t{i} * pitch);
+  }
+};
+
 template <class Lane>
-class Tile {
+class StagedTile {
  public:
   using Value = typename Lane::Value;
   using Real = RealOf<Value>;
@@ -37,7 +57,7 @@ class Tile {
   struct Checkpoints {
     Prefix* saved;
     int lanes;
-    explicit Checkpoints(Tile& tile)
+    explicit Checkpoints(StagedTile& tile)
         : saved(reinterpret_cast<Prefix*>(tile.checkpoints_)), lanes(tile.shape_.rows / kWidth) {}
     FASTEXIT_INLINE Prefix& at(const Lane& lane, int chunk) {
       return saved[chunk * lanes + lane.slot];
@@ -54,7 +74,7 @@ class Tile {
     return sizeof(Real) * plane_size(shape) * (planes + 1);
   }
 
-  Tile(TileShape shape, int rounds, int planes, bool reverse, void* scratch)
+  StagedTile(TileShape shape, int rounds, int planes, bool reverse, void* scratch)
       : shape_(shape),
         rounds_(rounds),
         steps_(shape.rows / kWidth * larger(shape.chunk_rounds - 1, 1) * (reverse ? 2 : 1)),
@@ -77,7 +97,7 @@ class Tile {
 
   template <class Body>
   FASTEXIT_INLINE void each_lane(Body body) {
-    Lane lane{cells_, plane_size_, shape_.rows, 0, first_row_, 0, bad_, upcoming_.take(steps_)};
+    Lane lane{{first_row_, 0, bad_}, cells_, plane_size_, shape_.rows, 0, upcoming_.take(steps_)};
     for (int left = rows_; left > 0; left -= kWidth) {
       lane.rows = smaller(left, kWidth);
       body(lane);
@@ -167,12 +187,7 @@ class Tile {
         widen_run(from + i * matrix.round_stride, matrix.row_stride, plane + i * pitch, rows);
       }
     } else if (is_dense_four(matrix, rounds)) {
-      for (int row = 0; row < rows; row += kStep) {
-        Vector<Real> v[4];
-        for (int j = 0; j < 4; ++j) v[j] = load_vector(from + 4 * row + j * kStep);
-        fours_to_rounds(v);
-        for (int j = 0; j < 4; ++j) v[j].store(plane + j * pitch + row);
-      }
+      for (int row = 0; row < rows; row += kStep) load_fours(from + 4 * row, plane + row, pitch);
     } else {
       if (matrix.row_stride == rounds) {
         widen_run(from, 1, staged, rows * rounds);
@@ -197,12 +212,7 @@ class Tile {
         narrow_run(plane + i * pitch, to + i * matrix.round_stride, matrix.row_stride, rows);
       }
     } else if (is_dense_four(matrix, rounds)) {
-      for (int row = 0; row < rows; row += kStep) {
-        Vector<Real> v[4];
-        for (int j = 0; j < 4; ++j) v[j] = Vector<Real>::load(plane + j * pitch + row);
-        rounds_to_fours(v);
-        for (int j = 0; j < 4; ++j) store_vector(to + 4 * row + j * kStep, v[j]);
-      }
+      for (int row = 0; row < rows; row += kStep) store_fours(plane + row, pitch, to + 4 * row);
     } else {
       for (int row = 0; row < rows; row += kStep) {
         rounds_to_rows(plane + row, pitch, staged + row * rounds, rounds);

@@ -1,0 +1,25 @@
+"""The built sm_90 code runs in simulation, agrees with the reference, and is counted."""
+
+import subprocess
+import sys
+from pathlib import Path
+
+import fastexit as fx
+import pytest
+
+ROOT = Path(__file__).parents[1]
+
+
+@pytest.mark.slow
+@pytest.mark.skipif(
+    not any(x.startswith("90") for x in fx.build_info().cuda_architectures)
+    or not (ROOT / "build" / "dev").exists(),
+    reason="needs the objects of `make build`, for sm_90",
+)
+def test_a_job_is_checked_and_counted():
+    command = [sys.executable, "-m", "benchmarks.headroom", "-k", "halt, 6 rounds"]
+    printed = subprocess.check_output(command, cwd=ROOT, text=True)
+    name, size, per_byte, headroom, *_ = printed.splitlines()[-1].strip("| ").split(" | ")
+    assert "A bound, not a measurement" in printed
+    assert (name, size) == ("halt, 6 rounds last, bfloat16", "132")
+    assert float(per_byte) * float(headroom) == pytest.approx(9.87, rel=0.01)
