@@ -35,15 +35,9 @@ test-install: $(TOOLS)
 bench: build
 	$(PYTHON) -m benchmarks $(BENCH)
 
-# Builds, checks and times on a machine with a GPU.
-gpu-check: build
-	$(PYTHON) -c 'import torch; assert torch.cuda.is_available(), "this torch sees no GPU"'
-	$(PYTHON) -m pytest -q -k 'cuda or gpu'
-	for tool in memcheck racecheck synccheck; do \
-	  PYTORCH_NO_CUDA_MEMORY_CACHING=1 compute-sanitizer --tool $$tool --error-exitcode 1 \
-	    --kernel-name kns=fastexit $(PYTHON) -m pytest -q -m 'kernel and not slow' -k cuda || exit; \
-	done
-	$(PYTHON) -m benchmarks --device cuda $(BENCH)
+# Builds, checks and times on a machine with a GPU, in 8 minutes. CHECK=--help lists the options.
+gpu-check: $(TOOLS)
+	$(PYTHON) -m tests.gpu_check $(CHECK)
 
 lint: build
 	$(PYTHON) -m ruff check .
