@@ -2,7 +2,9 @@ import fastexit as fx
 import pytest
 import torch
 from fastexit import policies as p
+from fastexit.evaluation import curves
 
+from tests.cuda_sort import SortingLikeCuda
 from tests.evaluation.rows import EXAMPLE, EXAMPLE_CORRECT, hard_rows
 
 GATE_KINDS = [p.CdfThreshold, p.Act, p.GateAbove]
@@ -57,6 +59,21 @@ def test_thresholds_within_rounding_of_a_tie(kind, dtype, backend):
     step = torch.finfo(dtype).eps / 8
     near = [tie + k * step for tie in (0.1, 0.6, 0.9) for k in range(-40, 40)]
     assert len(set(checked_points(fx.sweep(kind, rows, thresholds=near), rows))) > 3
+
+
+@pytest.mark.parametrize("kind", [p.ConfidenceAtLeast, p.CosineAtLeast, p.KlBelow, p.GateAbove])
+def test_nan_of_either_sign_under_cudas_sort(kind, monkeypatch):
+    def either_sign(x):
+        return torch.where(x.isnan() & (torch.rand(x.shape) < 0.5), -x, x)
+
+    rows = hard_rows(50)
+    found = {name: either_sign(x) for name, x in vars(rows.signals).items() if x is not None}
+    rows = fx.Recording(fx.Signals(**found), rows.correct)
+    wanted = checked_points(fx.sweep(kind, rows), rows)
+    monkeypatch.setattr(curves, "_sorted", curves._sorted_on_device)
+    with SortingLikeCuda():
+        curve = fx.sweep(kind, rows)
+    assert checked_points(curve, rows) == wanted
 
 
 def test_neighbouring_floats_are_told_apart():

@@ -6,6 +6,7 @@ from fastexit import policies
 from fastexit.models.sampling import Sampler
 from fastexit.runtime import cache
 
+from tests.cuda_sort import SortingLikeCuda
 from tests.models.by_hand import RULES, generate_by_hand, padded_prompts, tiny_model
 
 GATE = policies.CdfThreshold(0.6)
@@ -171,3 +172,10 @@ def test_hindsight_needs_every_round():
 def test_bad_arguments(change, error, message):
     with pytest.raises(error, match=message):
         tiny_model().generate(**{"input_ids": torch.tensor([[1, 2]]), "max_new_tokens": 2} | change)
+
+
+@pytest.mark.parametrize("sign", [1.0, -1.0])
+def test_top_k_hides_no_nan_logit(sign):
+    logits = torch.tensor([[1.0, 2, torch.nan, 3]]).copysign(torch.tensor([1, 1, sign, 1]))
+    with SortingLikeCuda(), pytest.raises(RuntimeError, match="nan"):
+        Sampler(1.0, 2, 1.0, None)(logits)

@@ -11,6 +11,7 @@ from torch.distributed.fsdp import fully_shard
 from torch.testing import assert_close
 
 from examples.routers import LENGTH, ROUTERS, SYMBOLS, RoutedModel, decode, train
+from tests.cuda_sort import SortingLikeCuda
 from tests.ranks import run_on_ranks
 
 BOTH = [fx.ExpertChoiceRouter, fx.TokenChoiceRouter]
@@ -153,3 +154,13 @@ def test_ranks_that_want_different_depths(name, wrapper):
     assert [int(backward(model, shard).max()) for shard in tokens] == [0, 2]
     for grads in run_on_ranks(backward_in_parallel, model, tokens, wrapper):
         assert_close(grads, [weight.grad / 2 for weight in model.parameters()])
+
+
+@pytest.mark.parametrize("sign", [1.0, -1.0])
+def test_a_nan_score_of_either_sign_is_picked_first(device, sign):
+    router = fx.ExpertChoiceRouter(1, 2).to(device)
+    scores = torch.tensor([1.0, 3, math.nan, 2]).copysign(torch.tensor([1, 1, sign, 1])).to(device)
+    router.score.register_forward_hook(lambda *_: scores[:, None].expand(4, 2))
+    with SortingLikeCuda():
+        routed = router(torch.ones(1, 4, 1, device=device), tokenwise)
+    assert routed.index.tolist() == [[0, 1, 1, 0]]

@@ -50,10 +50,16 @@ class Sweep:
         return make_policy(self.kind, self.thresholds[point].item(), self.min_rounds)
 
 
+def _sorted_on_device(values: Tensor, chosen: Tensor | None = None) -> Tensor:
+    # CUDA would put a NaN first if its sign bit is set, as that of a negated signal is.
+    known = ~values.isnan()
+    return values[known if chosen is None else known & chosen].sort().values.cpu()
+
+
 def _sorted(values: Tensor, chosen: Tensor | None = None) -> Tensor:
-    """On the CPU, with NaN last."""
+    """On the CPU. A NaN is last, or left out."""
     if not values.is_cpu:
-        return (values if chosen is None else values[chosen]).sort().values.cpu()
+        return _sorted_on_device(values, chosen)
     # NumPy selects without branches and sorts with SIMD, each several times faster than torch.
     array = values.numpy().copy() if chosen is None else values.numpy().compress(chosen.numpy())
     array.sort()

@@ -31,11 +31,13 @@ class Sampler:
         if not self.temperature:
             return logits.argmax(1)
         logits, tokens = logits.to(result_dtype(logits.dtype)), None
+        # Of the whole row, so that a NaN is refused wherever a device's sort would put it.
+        top = logits.amax(1, keepdim=True)
         if self.top_k is not None or self.top_p < 1:
             logits, tokens = logits.topk(min(self.top_k or logits.shape[1], logits.shape[1]))
         # The maximum goes first, so that a tiny temperature cannot overflow.
         temperature = max(self.temperature, torch.finfo(logits.dtype).tiny)
-        probs = ((logits - logits.amax(1, keepdim=True)) / temperature).softmax(1)
+        probs = ((logits - top) / temperature).softmax(1)
         if self.top_p < 1:
             probs = probs.masked_fill(probs.cumsum(1) - probs >= self.top_p, 0)
         drawn = probs.multinomial(1, generator=self.generator)

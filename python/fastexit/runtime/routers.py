@@ -121,6 +121,8 @@ class ExpertChoiceRouter(nn.Module):
             return scores > 0
         quotas = (tokens.lengths * (self.rounds - round_index) // self.rounds).clamp(min=1)
         rows = tokens.rows[chosen]
+        # A NaN goes first, so that it shows in the loss. CUDA would place it by its sign bit.
+        scores = scores.nan_to_num(nan=torch.inf, posinf=torch.inf, neginf=-torch.inf)
         # By sequence, and within it by falling score. Ties go to the earlier token.
         order = scores.argsort(descending=True, stable=True)
         order = order[rows[order].argsort(stable=True)]
