@@ -6,6 +6,7 @@ from math import inf, log, nan
 import fastexit as fx
 import pytest
 import torch
+from fastexit._core import objective
 from fastexit.losses import expected_loss, geometric_prior
 from pytest import approx
 from torch.testing import assert_close
@@ -214,3 +215,31 @@ def test_tensor_weights_anneal_in_one_compiled_graph(device):
     with torch._dynamo.config.patch(error_on_recompile=True):
         for weight in (0.1, 0.05):
             assert_close(compiled(torch.tensor(weight)), loss(weight))
+
+
+@pytest.mark.parametrize("dtype", DTYPES)
+def test_a_prior_reaches_a_graph_without_a_copy(monkeypatch, dtype):
+    prior, cpu = geometric_prior(0.2, 4, dtype=dtype), torch.device("cpu")
+    monkeypatch.setattr(objective, "_is_capturing", lambda _: True)
+    with torch.profiler.profile() as profile:
+        uploaded = objective.upload_prior(prior, cpu)
+    names = [event.name for event in profile.events()]
+    assert names.count("aten::fill_") == 4 and "aten::copy_" not in names
+    assert_close(uploaded, prior, rtol=0, atol=0)
+    with pytest.raises(ValueError, match="to be learned in a CUDA graph, prior must be on"):
+        objective.upload_prior(prior.requires_grad_(), cpu)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("place", [torch.Tensor.cpu, torch.Tensor.pin_memory, torch.Tensor.cuda])
+@pytest.mark.parametrize("budgets", [False, True])
+def test_graph_replay_with_a_prior_from_anywhere(place, budgets):
+    z, losses = torch.randn(2, 100, 4, device="cuda")
+    options = {"prior": place(geometric_prior(0.2, 4)), "prior_weight": 0.5}
+    options["max_rounds"] = torch.randint(1, 5, (100,), device="cuda") if budgets else 3
+    with_gradients(expected_loss, losses, "logits", z, **options)
+    with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):  # It fails on any sync with the host.
+        found = with_gradients(expected_loss, losses, "logits", z, **options)
+    z.normal_()
+    graph.replay()
+    assert_close(found, with_gradients(fx.reference.expected_loss, losses, "logits", z, **options))

@@ -79,6 +79,23 @@ def parse_weight(name: str, weight: float | Tensor) -> float | Tensor:
     return weight
 
 
+def _is_capturing(device: torch.device) -> bool:
+    is_eager = not torch.compiler.is_compiling()
+    return is_eager and device.type == "cuda" and torch.cuda.is_current_stream_capturing()
+
+
+def upload_prior(prior: Tensor, device: torch.device) -> Tensor:
+    """A CUDA graph cannot hold a copy from pageable memory, but can hold numbers to fill in."""
+    if not _is_capturing(device) or prior.is_pinned():
+        return prior.to(device, non_blocking=True)
+    if prior.requires_grad:
+        raise ValueError(f"to be learned in a CUDA graph, prior must be on {device}, got the CPU")
+    uploaded = torch.empty(prior.shape, dtype=prior.dtype, device=device)
+    for place, value in zip(uploaded.view(-1), prior.flatten().tolist(), strict=True):
+        place.fill_(value)
+    return uploaded
+
+
 def run_objective(
     run: Callable[[Gates, Objective, bool], list[Tensor]],
     gates: Gates,
@@ -97,7 +114,7 @@ def run_objective(
         check_dtype(gates.name, values)
         gates, losses = gates._replace(values=values.double()), losses.double()
     if prior is not None and as_tensor("prior", prior).device != values.device and prior.is_cpu:
-        prior = prior.to(values.device, non_blocking=True)
+        prior = upload_prior(prior, values.device)
     mask = parse_mask(mask, gates)
 
     def run_with(
