@@ -155,7 +155,14 @@ def test_a_config_of_numpy_numbers_can_be_saved(tmp_path):
     assert LoopedDecoder.from_pretrained(tmp_path).config == config
 
 
-def test_a_path_is_not_taken_for_a_hub_id(tmp_path):
-    for source in (tmp_path / "absent", str(tmp_path / "absent"), str(TINY / "config.json")):
+def test_a_path_is_not_taken_for_a_hub_id(tmp_path, monkeypatch):
+    monkeypatch.setattr(huggingface_hub, "snapshot_download", pytest.fail)
+    typed = ["~/no-such-model", "./absent", "runs/1/final", "absent/", "my model"]
+    for source in (
+        tmp_path / "absent",
+        str(tmp_path / "absent"),
+        str(TINY / "config.json"),
+        *typed,
+    ):
         with pytest.raises(FileNotFoundError, match="a folder or a hub id"):
             LoopedDecoder.from_pretrained(source)

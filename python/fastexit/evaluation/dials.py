@@ -17,7 +17,7 @@ from fastexit._core.checks import result_dtype
 from fastexit._core.signals import Signals, read_gate, recorded_like
 from fastexit.ops.halting import halt
 from fastexit.policies import Act, CdfThreshold, FixedDepth, GateAbove, Patience, Policy
-from fastexit.policies.comparisons import Comparison
+from fastexit.policies.comparisons import SignalThreshold
 from fastexit.policies.gates import gate_keywords
 
 BELOW_ONE = 1 - 2**-53
@@ -178,7 +178,8 @@ def dial_for(kind: Any, min_rounds: int, signals: Signals) -> Dial:
     dials: dict[type, type[Dial]] = {CdfThreshold: CdfDial, Act: ActDial}
     dials |= {FixedDepth: CountDial, Patience: CountDial}
     for name in policies.__all__:
-        if isinstance(found := getattr(policies, name), type) and issubclass(found, Comparison):
+        found = getattr(policies, name)
+        if isinstance(found, type) and issubclass(found, SignalThreshold):
             dials[found] = SignalDial
     if not isinstance(kind, type) or kind not in dials:
         raise TypeError(

@@ -3,8 +3,6 @@
 import json
 from collections.abc import Callable, Iterable
 from dataclasses import KW_ONLY, dataclass
-from os import PathLike
-from pathlib import Path
 from typing import Any, TypeVar
 
 import torch
@@ -19,9 +17,9 @@ from fastexit._core.checks import (
     check_per_row,
     check_values,
 )
+from fastexit._core.files import AnyPath, as_path, check_version, replacing, write_tensors
 from fastexit._core.signals import NAMES, Signals, present, recorded_like
 from fastexit.ops.sharding import is_dtensor
-from fastexit.policies.files import check_version, replacing
 
 FORMAT = "fastexit.recording"
 VERSION = 1
@@ -92,27 +90,25 @@ class Recording:
         names = ", ".join(present(self.signals))
         return f"Recording({list(self.correct.shape)} of {names}, cache_rule={self.cache_rule!r})"
 
-    def save(self, path: str | PathLike[str]) -> None:
+    def save(self, path: AnyPath) -> None:
         """Writes a safetensors file, atomically."""
-        from safetensors.torch import save_file
-
         # Copies, since safetensors refuses tensors that share memory.
         tensors = {name: _own_copy(values) for name, values in _tensors(self).items()}
         metadata = {"format": FORMAT, "version": VERSION, "cache_rule": self.cache_rule}
         with replacing(path) as draft:
-            save_file(tensors, draft, {"fastexit": json.dumps(metadata)})
+            write_tensors(draft, tensors, {"fastexit": json.dumps(metadata)})
 
     @staticmethod
-    def load(path: str | PathLike[str], *, cache_rule: str | None = None) -> "Recording":
+    def load(path: AnyPath, *, cache_rule: str | None = None) -> "Recording":
         """Reads what `save` wrote, onto the CPU.
 
         Give the `cache_rule` that you deploy, and a recording made under another is refused.
         """
         from safetensors import SafetensorError, safe_open
 
-        Path(path).open("rb").close()  # safetensors reports a folder as "No such device".
+        as_path(path).open("rb").close()  # safetensors reports a folder as "No such device".
         try:
-            with safe_open(path, "pt") as file:
+            with safe_open(as_path(path), "pt") as file:
                 found = _read_cache_rule(file.metadata() or {})
                 if cache_rule is not None:
                     check_one_cache_rule([found, cache_rule])
@@ -125,7 +121,7 @@ class Recording:
                 return _assemble({name: file.get_tensor(name).clone() for name in names}, found)
         except SafetensorError as error:
             cause = f"it is not a safetensors file, or is cut short ({error})"
-        except (TypeError, ValueError) as error:
+        except (TypeError, ValueError, RecursionError) as error:
             cause = str(error)
         raise ValueError(f"cannot load a recording from {path}: {cause}")
 

@@ -1,8 +1,8 @@
 """Ouro checkpoints: a config.json beside one safetensors file, or several and their index."""
 
 import json
+import re
 from collections.abc import Collection, Mapping
-from os import PathLike
 from pathlib import Path
 from typing import Any
 
@@ -10,18 +10,19 @@ import torch
 from torch import Tensor
 
 from fastexit._core.checks import check_dtype
+from fastexit._core.files import AnyPath, as_path, replacing, write_tensors
 from fastexit.models.config import DecoderConfig, from_ouro, to_ouro
-from fastexit.policies.files import replacing
 
 CONFIG, WEIGHTS, INDEX = "config.json", "model.safetensors", "model.safetensors.index.json"
 MAX_JSON_BYTES = 1 << 24
+HUB_ID = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?")
 
 
-def find_folder(source: str | PathLike[str], revision: str | None) -> Path:
-    folder = Path(source).expanduser()
+def find_folder(source: AnyPath, revision: str | None) -> Path:
+    folder = as_path(source)
     if folder.is_dir():
         return folder
-    if not isinstance(source, str) or folder.exists() or source.startswith((".", "/", "~")):
+    if not isinstance(source, str) or folder.exists() or not HUB_ID.fullmatch(source):
         raise FileNotFoundError(f"a checkpoint must be a folder or a hub id, got {str(source)!r}")
     from huggingface_hub import snapshot_download
 
@@ -45,7 +46,7 @@ def read_config(folder: Path) -> DecoderConfig:
     settings = _read_object(folder / CONFIG)
     try:
         return from_ouro(settings)
-    except (TypeError, ValueError) as error:
+    except (TypeError, ValueError, OverflowError) as error:
         raise ValueError(f"cannot use {folder / CONFIG}: {error}") from None
 
 
@@ -107,11 +108,9 @@ def check_weights(weights: Mapping[str, Tensor], expected: Mapping[str, Tensor])
 
 
 def write(folder: Path, config: DecoderConfig, weights: Mapping[str, Tensor]) -> None:
-    from safetensors.torch import save_file
-
     folder.mkdir(parents=True, exist_ok=True)
     dtype: torch.dtype = next(iter(weights.values())).dtype
     settings = {**to_ouro(config), "torch_dtype": str(dtype).removeprefix("torch.")}
     with replacing(folder / CONFIG) as text, replacing(folder / WEIGHTS) as tensors:
         text.write_text(json.dumps(settings, indent=2) + "\n")
-        save_file({name: x.contiguous() for name, x in weights.items()}, tensors, {"format": "pt"})
+        write_tensors(tensors, weights, {"format": "pt"})

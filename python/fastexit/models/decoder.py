@@ -1,8 +1,6 @@
 """A looped decoder in Ouro's architecture."""
 
 from collections.abc import Collection, Sequence
-from os import PathLike
-from pathlib import Path
 from typing import Literal
 
 import torch
@@ -17,6 +15,7 @@ from fastexit._core.checks import (
     check_dtype,
     check_values,
 )
+from fastexit._core.files import AnyPath, as_path
 from fastexit._core.gates import MAX_ROUNDS
 from fastexit.models import checkpoint
 from fastexit.models.config import DecoderConfig
@@ -71,7 +70,7 @@ class LoopedDecoder(nn.Module):
     @classmethod
     def from_pretrained(
         cls,
-        folder_or_hub_id: str | PathLike[str],
+        folder_or_hub_id: AnyPath,
         *,
         dtype: torch.dtype | None = None,
         device: torch.device | str | None = None,
@@ -103,12 +102,12 @@ class LoopedDecoder(nn.Module):
         model._tie_embeddings()
         return model.eval()
 
-    def save_pretrained(self, folder: str | PathLike[str]) -> None:
+    def save_pretrained(self, folder: AnyPath) -> None:
         """Writes config.json and model.safetensors, as `from_pretrained` reads them."""
         weights = self.state_dict()
         if self.config.tie_embeddings:
             del weights[_READOUT]
-        checkpoint.write(Path(folder).expanduser(), self.config, weights)
+        checkpoint.write(as_path(folder), self.config, weights)
 
     def forward(
         self,

@@ -1,6 +1,6 @@
 """Label-free stopping rules. One object decides on recorded signals and in a live run alike."""
 
-from fastexit.policies.base import Policy
+from fastexit.policies.base import Policy, load
 from fastexit.policies.combinations import AllOf, AnyOf
 from fastexit.policies.comparisons import (
     ConfidenceAtLeast,
@@ -14,7 +14,6 @@ from fastexit.policies.comparisons import (
     RelativeChangeBelow,
 )
 from fastexit.policies.counting import FixedDepth, Patience
-from fastexit.policies.files import load
 from fastexit.policies.gates import Act, CdfThreshold, Sampled
 from fastexit.policies.hindsight import MostConfident, MostLikelyExit
 

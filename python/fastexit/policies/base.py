@@ -3,15 +3,16 @@
 from abc import ABC, abstractmethod
 from collections.abc import Collection
 from dataclasses import dataclass, field, fields
-from os import PathLike
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from fastexit._core.checks import as_float, as_int, as_tensor, check_dtype
+from fastexit._core.files import AnyPath, as_path, replacing
 from fastexit._core.gates import MAX_ROUNDS
 from fastexit._core.signals import Signals, check_needs, present, recorded_like
+from fastexit.policies import json_format
 
 Device = torch.device | str | None
 
@@ -82,11 +83,22 @@ class Policy(ABC):
             index = torch.where(stop, index.clamp(max=round_index), index)
         return index.view(like.shape[:-1])
 
-    def save(self, path: str | PathLike[str]) -> None:
+    def save(self, path: AnyPath) -> None:
         """Writes a built-in policy as JSON, atomically. `fastexit.policies.load` reads it."""
-        from fastexit.policies.files import save  # That module imports every policy.
+        content = json_format.to_json(self)
+        with replacing(path) as draft:
+            draft.write_bytes(content)
 
-        save(self, path)
+
+def load(path: AnyPath) -> Policy:
+    """Reads what a policy's `save` wrote. A file that is wrong in any way is a `ValueError`."""
+    with as_path(path).open("rb") as file:
+        content = file.read(json_format.MAX_BYTES + 1)
+    try:
+        policy: Policy = json_format.from_json(content)
+    except (TypeError, ValueError, OverflowError) as error:
+        raise ValueError(f"cannot load a policy from {path}: {error}") from None
+    return policy
 
 
 @dataclass(frozen=True)

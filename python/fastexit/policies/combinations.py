@@ -11,6 +11,7 @@ from torch import Tensor
 from fastexit._core.signals import Signals
 from fastexit.policies.base import Device, Policy, as_policy, describe
 from fastexit.policies.hindsight import Hindsight
+from fastexit.policies.json_format import savable
 
 
 @dataclass(frozen=True, init=False, repr=False)
@@ -47,6 +48,7 @@ class Combination(Policy):
         return tuple(own for own, _ in steps), reduce(type(self)._join, [stop for _, stop in steps])
 
 
+@savable
 class AnyOf(Combination):
     """Stops at the first round in which one of `policies` does. With `FixedDepth`, a cap."""
 
@@ -56,6 +58,7 @@ class AnyOf(Combination):
         return reduce(torch.minimum, [policy.decide(signals) for policy in self.policies])
 
 
+@savable
 class AllOf(Combination):
     """Stops at the first round in which all of `policies` say stop together."""
 

@@ -13,6 +13,7 @@ from fastexit._core.gates import Gates, check_gate_values
 from fastexit._core.signals import GATE, Signals, read, read_gate, recorded_like
 from fastexit.ops.gate_round import memory_dtype
 from fastexit.policies.base import Adaptive, Device, check_one_round, first_exit, not_before
+from fastexit.policies.json_format import savable
 
 
 def widened(name: str, values: Tensor) -> Tensor:
@@ -24,7 +25,7 @@ def widened(name: str, values: Tensor) -> Tensor:
 
 
 @dataclass(frozen=True, repr=False)
-class Comparison(Adaptive):
+class SignalThreshold(Adaptive):
     """Stops when `_test(signal, threshold)` holds. A subclass names the signal and the test."""
 
     threshold: float
@@ -75,7 +76,10 @@ class Comparison(Adaptive):
         return first_exit(self._first_index, fires)
 
 
-class ChangeComparison(Comparison):
+Comparison = SignalThreshold  # Its name in release 0.1.
+
+
+class ChangeThreshold(SignalThreshold):
     """For a signal that compares a round with the one before, which the first may leave out."""
 
     _needs_previous = True
@@ -89,7 +93,8 @@ class ChangeComparison(Comparison):
         return super().step(memory, signals, round_index)
 
 
-class EntropyBelow(Comparison):
+@savable
+class EntropyBelow(SignalThreshold):
     """Stops when the readout's entropy, in nats, is below `threshold`.
 
     >>> EntropyBelow(0.3).decide(Signals(entropy=torch.tensor([[0.9, 0.2, 0.1], [0.9, 0.8, 0.7]])))
@@ -99,43 +104,50 @@ class EntropyBelow(Comparison):
     _signal = "entropy"
 
 
-class ConfidenceAtLeast(Comparison):
+@savable
+class ConfidenceAtLeast(SignalThreshold):
     """Stops when the readout's top probability is at least `threshold`."""
 
     _signal, _test, _interval = "confidence", torch.ge, "[0, 1]"
 
 
-class MarginAtLeast(Comparison):
+@savable
+class MarginAtLeast(SignalThreshold):
     """Stops when the top probability leads the second by at least `threshold`."""
 
     _signal, _test, _interval = "margin", torch.ge, "[0, 1]"
 
 
-class KlBelow(ChangeComparison):
+@savable
+class KlBelow(ChangeThreshold):
     """Stops when KL(previous readout || this readout) is below `threshold`."""
 
     _signal = "kl"
 
 
-class DistanceBelow(ChangeComparison):
+@savable
+class DistanceBelow(ChangeThreshold):
     """Stops when the state has moved less than `threshold` in this round."""
 
     _signal = "distance"
 
 
-class RelativeChangeBelow(ChangeComparison):
+@savable
+class RelativeChangeBelow(ChangeThreshold):
     """Stops when the state has moved less than `threshold` times its norm in this round."""
 
     _signal = "relative_change"
 
 
-class CosineAtLeast(ChangeComparison):
+@savable
+class CosineAtLeast(ChangeThreshold):
     """Stops when the cosine of this state and the previous one is at least `threshold`."""
 
     _signal, _test, _interval = "cosine", torch.ge, "[-1, 1]"
 
 
-class EntropyChangeBelow(Comparison):
+@savable
+class EntropyChangeBelow(SignalThreshold):
     """Stops when the entropy has changed by less than `threshold`, either way, in this round."""
 
     _signal, _needs_previous = "entropy", True
@@ -161,8 +173,9 @@ def logit(probability: float) -> float:
     return inf if probability else -inf
 
 
+@savable
 @dataclass(frozen=True, repr=False)
-class GateAbove(Comparison):
+class GateAbove(SignalThreshold):
     """Stops when this round's stop chance alone is above `threshold`.
 
     Logits are compared with the threshold's logit, so a sigmoid's rounding plays no part.

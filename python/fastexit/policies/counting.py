@@ -16,8 +16,10 @@ from fastexit.policies.base import (
     first_exit,
     not_before,
 )
+from fastexit.policies.json_format import savable
 
 
+@savable
 @dataclass(frozen=True, repr=False)
 class FixedDepth(Configured):
     """Stops every row after `rounds` rounds: the baseline that any other policy has to beat."""
@@ -45,6 +47,7 @@ class FixedDepth(Configured):
         return torch.full(like.shape[:-1], min(self.rounds, like.shape[-1]) - 1, device=like.device)
 
 
+@savable
 @dataclass(frozen=True, repr=False)
 class Patience(Adaptive):
     """Stops once the answer has been repeated `repeats` times in a row.

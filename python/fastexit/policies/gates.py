@@ -12,6 +12,7 @@ from fastexit.ops import gate_round
 from fastexit.ops.halting import act, sample_exit, threshold_exit
 from fastexit.ops.registry import Implementation
 from fastexit.policies.base import Adaptive, Device, check_round_index
+from fastexit.policies.json_format import savable
 
 
 def gate_keywords(signals: Signals, min_rounds: int, reader: object) -> dict[str, Any]:
@@ -57,6 +58,7 @@ class GateRule(Adaptive):
         return result
 
 
+@savable
 @dataclass(frozen=True, repr=False)
 class CdfThreshold(GateRule):
     """Stops once the cumulative exit mass is at least `threshold`, as `threshold_exit` does.
@@ -82,6 +84,7 @@ class CdfThreshold(GateRule):
         return threshold_exit(**gates, threshold=self.threshold)
 
 
+@savable
 @dataclass(frozen=True, repr=False)
 class Sampled(GateRule):
     """Draws each row's exit from the exit distribution, as `sample_exit` does.
@@ -118,6 +121,7 @@ class Sampled(GateRule):
         return sample_exit(**gates, uniform=draws.view(like.shape[:-1]))
 
 
+@savable
 @dataclass(frozen=True, repr=False)
 class Act(GateRule):
     """Stops once the stop chances sum to 1 - `eps`, as `act` does."""

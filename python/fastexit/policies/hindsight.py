@@ -12,6 +12,7 @@ from fastexit.ops.halting import exit_mass
 from fastexit.policies.base import Adaptive, Device
 from fastexit.policies.comparisons import widened
 from fastexit.policies.gates import gate_keywords
+from fastexit.policies.json_format import savable
 
 
 class Hindsight(Adaptive):
@@ -40,6 +41,7 @@ class Hindsight(Adaptive):
         return torch.where(best == -inf, last, index + first)
 
 
+@savable
 class MostLikelyExit(Hindsight):
     """The mode of the exit distribution.
 
@@ -55,6 +57,7 @@ class MostLikelyExit(Hindsight):
         return torch.where(mass[..., -1:].isnan(), torch.nan, mass)
 
 
+@savable
 class MostConfident(Hindsight):
     """The round whose readout has the highest top probability."""
 
