@@ -1,23 +1,24 @@
-"""Every public name with its parameters. Run this module to rewrite data/signatures.txt."""
+"""Every public name with its parameters, and the ways in which those may change."""
 
 import inspect
 from dataclasses import fields, is_dataclass
 from importlib import import_module
-from pathlib import Path
 
-PINNED = Path(__file__).parent / "data" / "signatures.txt"
 MODULES = [
     "fastexit",
     *(f"fastexit.{name}" for name in ("evaluation", "losses", "models", "policies", "reference")),
 ]
+OPERATORS = {"__getitem__", "__len__"}
 
 
 def parameters(function):
-    bare = [
-        parameter.replace(annotation=parameter.empty)
-        for parameter in inspect.signature(function).parameters.values()
-    ]
-    return str(inspect.Signature(bare))
+    """As they are written, without types: ["losses", "*", "dim=-1"]."""
+    written = []
+    for parameter in inspect.signature(function).parameters.values():
+        if parameter.kind is parameter.KEYWORD_ONLY and not any(x[0] == "*" for x in written):
+            written.append("*")
+        written.append(str(parameter.replace(annotation=parameter.empty)))
+    return written
 
 
 def members(cls):
@@ -26,9 +27,9 @@ def members(cls):
     names = {name for base in ours for name in vars(base)}
     if is_dataclass(cls):
         names |= {field.name for field in fields(cls)}
-    for name in sorted(name for name in names if not name.startswith("_")):
+    for name in sorted(name for name in names if name in OPERATORS or not name.startswith("_")):
         member = getattr(cls, name, None)
-        yield name + (parameters(member) if inspect.isroutine(member) else "")
+        yield name, parameters(member) if inspect.isroutine(member) else None
 
 
 def public_objects():
@@ -39,16 +40,37 @@ def public_objects():
 
 
 def describe():
-    lines, seen = [], {}
+    """Each name's parameters, or None for a field or property."""
+    described = {}
     for path, value in public_objects():
-        if seen.setdefault(value, path) != path:
-            lines.append(f"{path} = {seen[value]}")
-            continue
-        lines.append(path + parameters(value))
+        described[path] = parameters(value)
         if inspect.isclass(value):
-            lines += [f"{path}.{member}" for member in members(value)]
-    return lines
+            described |= {f"{path}.{name}": found for name, found in members(value)}
+    return described
 
 
-if __name__ == "__main__":
-    PINNED.write_text("\n".join(describe()) + "\n", "utf-8")
+def _split(written):
+    """The parameters that have a place, and the others."""
+    end = next((k for k, one in enumerate(written) if one[0] == "*"), len(written))
+    return written[:end], [one for one in written[end:] if one != "*"]
+
+
+def still_takes(old, new):
+    """Whether every call that fitted `old` fits `new`, and means the same."""
+    if old is None or new is None:
+        return old is new
+
+    def keeps(before, after):  # What was required may gain a default.
+        return after == before or after.startswith(f"{before}=")
+
+    (old_places, old_named), (places, named) = _split(old), _split(new)
+    trailing = places[len(old_places) :]
+    takes_any_number = any(one[0] == "*" and one[1] != "*" for one in old_named)
+    added = [one for one in trailing + named if not any(keeps(x, one) for x in old_named)]
+    return (
+        len(places) >= len(old_places)
+        and all(map(keeps, old_places, places))
+        and not (trailing and takes_any_number)
+        and all(any(keeps(before, after) for after in trailing + named) for before in old_named)
+        and all("=" in one or one[0] == "*" for one in added)
+    )

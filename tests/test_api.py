@@ -4,6 +4,7 @@ import ast
 import re
 import subprocess
 import sys
+from graphlib import CycleError, TopologicalSorter
 from pathlib import Path
 
 import fastexit as fx
@@ -25,10 +26,6 @@ LAYERS = [
 ]
 NATIVE_INCLUDES = {"api": {"api"}, "math": {"api", "math"}}
 NATIVE_INCLUDES |= {name: {"api", "math", name} for name in ("cpu", "cuda")}
-
-
-def test_signatures_are_as_pinned():
-    assert signatures.describe() == signatures.PINNED.read_text("utf-8").splitlines()
 
 
 @pytest.mark.parametrize("name", fx.reference.__all__)
@@ -63,6 +60,57 @@ def test_a_layer_imports_only_those_above_it(depth):
         assert files
         for path in files:
             assert imported_layers(path) <= {layer}.union(*LAYERS[:depth]), path
+
+
+def check_no_import_circle(package):
+    """Imports inside functions count too: that is where a circle hides."""
+    files = {
+        ".".join(path.relative_to(package.parent).with_suffix("").parts).removesuffix(
+            ".__init__"
+        ): path
+        for path in package.rglob("*.py")
+    }
+    modules = {*files, "fastexit._native"}
+    imports = {
+        module: {
+            name if name in modules else name.rpartition(".")[0] for name in imported_names(path)
+        }
+        for module, path in files.items()
+    }
+    TopologicalSorter(imports).prepare()
+
+
+def test_no_import_goes_in_a_circle():
+    check_no_import_circle(PACKAGE)
+
+
+@pytest.mark.parametrize(
+    "back",
+    ["import p.layer.a", "from p.layer import a", "from p import layer", "from p.layer.a import x"],
+)
+def test_a_circle_inside_a_layer_is_caught(tmp_path, back):
+    (layer := tmp_path / "p" / "layer").mkdir(parents=True)
+    (layer / "__init__.py").write_text("from p.layer.a import x")
+    (layer / "a.py").write_text("from p.layer import b")
+    (layer / "b.py").write_text("import torch")
+    check_no_import_circle(layer.parent)
+    (layer / "b.py").write_text(f"def late():\n    {back}")
+    with pytest.raises(CycleError):
+        check_no_import_circle(layer.parent)
+
+
+def test_no_import_is_relative():
+    """The checks above would not follow one."""
+    assert [
+        p for p in PACKAGE.rglob("*.py") if re.search(r"^ *from \.", p.read_text("utf-8"), re.M)
+    ] == []
+
+
+def test_one_class_is_called_comparison():
+    from fastexit.policies.comparisons import Comparison as released_base
+
+    assert issubclass(fx.policies.KlBelow, released_base)
+    assert released_base.__name__ != fx.evaluation.Comparison.__name__ == "Comparison"
 
 
 def test_examples_use_the_public_api_alone():

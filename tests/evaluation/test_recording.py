@@ -71,11 +71,6 @@ def write(path, tensors=(), **changes):
     save_file(kept, path, {"fastexit": json.dumps(header)})
 
 
-def test_version_1_still_loads(tmp_path):
-    write(tmp_path / "run")
-    assert repr(fx.Recording.load(tmp_path / "run")) == "Recording([2, 3] of kl, cache_rule='full')"
-
-
 @pytest.mark.parametrize(
     ("spoil", "message"),
     [

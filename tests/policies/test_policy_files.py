@@ -1,30 +1,14 @@
 import json
 import os
-from pathlib import Path
 
 import pytest
 import torch
 from fastexit import policies as p
+from fastexit.policies import json_format
 
-VERSION_1 = Path(__file__).parents[1] / "data" / "policy-v1.json"
-EVERY_LIVE_POLICY = p.AnyOf(
-    p.CdfThreshold(0.8, min_rounds=2),
-    p.Sampled(),
-    p.Act(0.01),
-    p.GateAbove(0.5),
-    p.FixedDepth(8),
-    p.AllOf(
-        p.EntropyBelow(0.25),
-        p.ConfidenceAtLeast(0.9),
-        p.MarginAtLeast(0.5),
-        p.Patience(2),
-        p.KlBelow(0.001),
-        p.EntropyChangeBelow(0.002),
-        p.DistanceBelow(1.5),
-        p.RelativeChangeBelow(0.03),
-        p.CosineAtLeast(0.999, min_rounds=3),
-    ),
-)
+from tests.released import EVERY_LIVE_POLICY, RELEASED
+
+VERSION_1 = RELEASED / "policy.json"
 
 
 def document(policy, **others):
@@ -68,6 +52,21 @@ def test_a_failed_save_keeps_the_old_file(tmp_path, monkeypatch):
         p.FixedDepth(3).save(tmp_path / "policy.json")
     assert p.load(tmp_path / "policy.json") == p.FixedDepth(2)
     assert os.listdir(tmp_path) == ["policy.json"]
+
+
+@pytest.mark.parametrize("depth", [17, 5000])
+def test_nesting_past_the_limit_is_not_saved(tmp_path, depth):
+    policy = p.Act()
+    for level in range(depth):
+        if level == 16:
+            policy.save(tmp_path / "policy.json")
+        policy = p.AnyOf(policy)
+    with pytest.raises(ValueError, match="would not load again: combinations may nest 16 deep"):
+        policy.save(tmp_path / "policy.json")
+
+
+def test_the_format_knows_every_exported_policy():
+    assert set(json_format._KINDS) == set(p.__all__) - {"Policy", "load"}
 
 
 def test_a_subclass_is_not_saved_as_its_parent(tmp_path):

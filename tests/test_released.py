@@ -1,0 +1,74 @@
+"""Programs and files from a release keep working."""
+
+import json
+
+import fastexit as fx
+import pytest
+import torch
+from fastexit.models import LoopedDecoder
+from safetensors.torch import load_file
+from torch.testing import assert_close
+
+from tests import signatures
+from tests.released import CONFIG, EVERY_LIVE_POLICY, RELEASED, answers
+
+
+def stored(name):
+    return json.loads((RELEASED / name).read_text("utf-8"))
+
+
+def test_every_released_call_still_fits():
+    now = signatures.describe()
+    broken = {
+        name: (old, now.get(name, "is gone"))
+        for name, old in stored("signatures.json").items()
+        if name not in now or not signatures.still_takes(old, now[name])
+    }
+    assert broken == {}
+
+
+@pytest.mark.parametrize(
+    "new, fits",
+    [
+        (lambda a, b=1, *, c, d=2: 0, True),
+        (lambda a, b=1, e=3, *, d=2, c, f=4: 0, True),
+        (lambda a=None, b=1, *, c=None, d=2, **more: 0, True),
+        (lambda a, e=3, b=1, *, c, d=2: 0, False),
+        (lambda a, b=1, *, c, d=2, e: 0, False),
+        (lambda a, *, b=1, c, d=2: 0, False),
+        (lambda x, b=1, *, c, d=2: 0, False),
+        (lambda a, b=10, *, c, d=2: 0, False),
+        (lambda a, b=1, *, c, d: 0, False),
+        (lambda a, b=1, *, c: 0, False),
+    ],
+)
+def test_a_signature_may_only_gain_keywords_and_trailing_defaults(new, fits):
+    old = signatures.parameters(lambda a, b=1, *, c, d=2: 0)
+    assert signatures.still_takes(old, signatures.parameters(new)) == fits
+
+
+def test_the_policy_opens_whole():
+    assert fx.policies.load(RELEASED / "policy.json") == EVERY_LIVE_POLICY
+
+
+def test_the_recording_opens_whole():
+    path = RELEASED / "recording.safetensors"
+    rows, tensors = fx.Recording.load(path, cache_rule="copy_exit"), load_file(path)
+    found = {name: (vars(rows.signals) | vars(rows))[name] for name in tensors}
+    assert_close(found, tensors, rtol=0, atol=0, equal_nan=True)
+    assert len(tensors) == 12 and rows.cache_rule == "copy_exit"
+
+
+def test_the_checkpoint_opens_whole():
+    model = LoopedDecoder.from_pretrained(RELEASED / "checkpoint")
+    weights = load_file(RELEASED / "checkpoint" / "model.safetensors")
+    assert model.config == CONFIG and model.lm_head.weight is model.model.embed_tokens.weight
+    assert_close(dict(model.named_parameters()), weights, rtol=0, atol=0)
+
+
+def test_the_files_mean_what_they_meant():
+    found, wanted = (
+        {name: torch.tensor(values, dtype=torch.float64) for name, values in each.items()}
+        for each in (answers(RELEASED), stored("answers.json"))
+    )
+    assert_close(found, wanted, rtol=1e-9, atol=1e-12)
