@@ -246,3 +246,14 @@ def test_offsets_past_32_bits(backend, op):
     for length in (4, 128):
         pair = memory.as_strided((2, 2, length), (128, far, 1)).copy_(torch.randn(2, 2, length))
         assert_right(backend, op, *pair)
+
+
+def test_one_logit_is_refused_with_its_two_column_form(ops):
+    z = ops.tensor([[2.0], [-1.0]])
+    with pytest.raises(
+        ValueError, match=r"binary head.*torch.cat\(\[torch.zeros_like\(z\), z\], -1\)"
+    ):
+        ops.readout_signals(z)
+    found = ops.readout_signals(torch.cat([torch.zeros_like(z), z], -1))
+    assert found.answer.tolist() == [1, 0]
+    torch.testing.assert_close(found.confidence, z[:, 0].abs().sigmoid())

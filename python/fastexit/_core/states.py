@@ -189,9 +189,13 @@ def promote(name: str, current: Tensor, previous: Tensor) -> tuple[Tensor, Tenso
 def check_readouts(logits: Tensor, previous: Tensor | None) -> None:
     check_dtype("logits", logits)
     if not logits.dim() or not 2 <= logits.shape[-1] <= MAX_VOCABULARY:
+        remedy = (
+            ". A binary head's one logit z stands for two columns: "
+            "pass torch.cat([torch.zeros_like(z), z], -1)"
+        )
         raise ValueError(
             f"logits must be [..., vocabulary], with a vocabulary of 2 to {MAX_VOCABULARY}, "
-            f"got {list(logits.shape)}"
+            f"got {list(logits.shape)}{remedy if logits.shape[-1:] == (1,) else ''}"
         )
     if previous is not None:
         check_like("previous, like logits,", previous, logits.shape, logits)
