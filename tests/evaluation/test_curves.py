@@ -1,3 +1,5 @@
+from contextlib import contextmanager, nullcontext
+
 import fastexit as fx
 import pytest
 import torch
@@ -135,3 +137,43 @@ def test_the_signals_are_left_alone():
 def test_mistakes_are_named(kind, options, message):
     with pytest.raises((TypeError, ValueError), match=message):
         fx.sweep(kind, EXAMPLE, EXAMPLE_CORRECT, **options)
+
+
+@contextmanager
+def flushing_subnormals():
+    if not torch.set_flush_denormal(True):
+        pytest.skip("this processor cannot")
+    try:
+        yield
+    finally:
+        torch.set_flush_denormal(False)
+
+
+@pytest.mark.parametrize("dtype", DTYPES)
+@pytest.mark.parametrize("flushes_while_calibrating", [True, False])
+def test_a_signal_of_zeros_with_subnormals_flushed(dtype, flushes_while_calibrating, device):
+    zeros = torch.zeros(9, 4, dtype=dtype, device=device)
+    rows = fx.Recording(fx.Signals(kl=zeros), zeros + 1)
+    with flushing_subnormals() if flushes_while_calibrating else nullcontext():
+        policy = fx.calibrate(p.KlBelow, rows, max_mean_rounds=2)
+    assert fx.evaluate(policy, rows).mean_rounds == 2
+    with flushing_subnormals():
+        assert fx.evaluate(policy, rows).mean_rounds == 2
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float64])
+@pytest.mark.parametrize("flushes", [True, False])
+@pytest.mark.parametrize(("kind", "gate"), CASES)
+def test_every_point_is_exact_around_zero(kind, gate, dtype, flushes):
+    tiny, rows = torch.finfo(dtype).tiny, hard_rows(60, gate=gate, dtype=dtype)
+    near = torch.tensor([0, -0.0, tiny / 4, tiny, 2 * tiny], dtype=dtype)
+    for name, values in vars(rows.signals).items():
+        if values is not None and values.is_floating_point():
+            small = near[torch.randint(5, values.shape)]
+            if name in ("cosine", "gate_logits"):
+                small *= torch.randn(values.shape).sign()
+            values.copy_(small.where(torch.rand(values.shape) < 0.5, values))
+    typed = [tiny, 2 * tiny, 0.5] + [0, tiny / 2] * (kind is not p.CdfThreshold)
+    with flushing_subnormals() if flushes else nullcontext():
+        whole = checked_points(fx.sweep(kind, rows), rows)
+        assert set(checked_points(fx.sweep(kind, rows, thresholds=typed), rows)) <= set(whole)

@@ -16,6 +16,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from fastexit._core.limits import as_size
 from fastexit._core.signals import Signals, present, recorded_like
 from fastexit.evaluation.dials import Dial, dial_for, make_policy
 from fastexit.evaluation.recording import Recording, as_rows
@@ -153,7 +154,9 @@ def _candidates(dial: Dial, shards: Sequence[Tensor]) -> Tensor:
     # Where a setting is coarser than the keys, halfway may round out of its gap, and its start not.
     reached = dial.limits(halfway, keys.dtype)
     inner = torch.where((reached >= low) & (reached < high), halfway, dial.settings(low))
-    last = dial.settings(keys[-1:])
+    # A setting just past 0 would be subnormal, and a process that flushes those would read it as 0.
+    tiny = torch.finfo(keys.dtype).tiny
+    last = dial.settings(keys[-1:].masked_fill(keys[-1:].abs() < tiny, tiny))
     settings = torch.cat([inner.new_tensor([cautious]), inner, last, inner.new_tensor([eager])])
     settings = settings.clamp_(min(cautious, eager), max(cautious, eager))
     outcome = _count_within(keys, dial.limits(settings, keys.dtype))
@@ -162,6 +165,8 @@ def _candidates(dial: Dial, shards: Sequence[Tensor]) -> Tensor:
 
 
 def _as_settings(thresholds: Any, dial: Dial, make: Callable[[float], Policy]) -> Tensor:
+    if isinstance(thresholds, Sequence):  # A range takes no memory until it is read.
+        as_size("the number of thresholds", len(thresholds), least=0)
     settings = torch.as_tensor(thresholds, dtype=torch.float64, device="cpu").detach().clone()
     if settings.dim() != 1 or not len(settings):
         raise ValueError(

@@ -6,7 +6,7 @@ setting. Keys and limits repeat the policy's own rounding: a sweep agrees with `
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable
-from math import inf
+from math import copysign, inf
 from typing import Any, ClassVar
 
 import torch
@@ -24,7 +24,12 @@ BELOW_ONE = 1 - 2**-53
 
 
 def _next(values: Tensor, toward: float) -> Tensor:
-    return values.nextafter(values.new_tensor(toward))
+    """The neighbour toward an infinity. Where subnormals are flushed, it is not one of them."""
+    following, tiny = values.nextafter(values.new_tensor(toward)), torch.finfo(values.dtype).tiny
+    if values.new_tensor(tiny) / 2 > 0:
+        return following
+    beyond = (values == 0).to(values.dtype) * copysign(tiny, toward)
+    return torch.where(following.abs() < tiny, beyond, following)
 
 
 class Dial(ABC):
@@ -113,7 +118,7 @@ class CdfDial(GateDial):
         return self._keys(signals, reach[:, 1:]).clamp_(min=tiny).masked_fill_(is_certain, 0)
 
     def ends(self) -> tuple[float, float]:
-        return 1.0, 2**-53
+        return 1.0, 2**-54  # 1 minus that rounds to 1, as it does for any lower threshold.
 
     def limits(self, settings: Tensor, dtype: torch.dtype) -> Tensor:
         return (1 - settings).to(dtype)
