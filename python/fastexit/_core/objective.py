@@ -114,6 +114,9 @@ def run_objective(
         check_dtype(gates.name, values)
         gates, losses = gates._replace(values=values.double()), losses.double()
     if prior is not None and as_tensor("prior", prior).device != values.device and prior.is_cpu:
+        uses_prior = isinstance(weights["prior_weight"], Tensor) or weights["prior_weight"] != 0
+        if uses_prior and gates.budgets is None:  # While both are still on the host.
+            check_prior_cut(gates, prior, None)
         prior = upload_prior(prior, values.device)
     mask = parse_mask(mask, gates)
 
@@ -180,6 +183,25 @@ def check_prior_values(prior: Tensor | None) -> None:
     if prior is not None:
         check_values("prior must be in [0, 1]", prior, lambda p: ~((p >= 0) & (p <= 1)))
         check_values("prior must sum to at most 1", prior.sum(), lambda x: x > MAX_PRIOR_SUM)
+
+
+def check_prior_cut(gates: Gates, prior: Tensor | None, mask: Tensor | None) -> None:
+    """What `max_rounds` leaves of a prior is renormalized, which takes some mass."""
+    if prior is None:
+        return
+    rounds = prior.numel()
+    if gates.budgets is not None:
+        budgets = gates.budgets.long() if mask is None else gates.budgets.long() * mask
+    elif gates.max_rounds is not None:
+        budgets = prior.new_full((), min(gates.max_rounds, rounds), dtype=torch.int64)
+    else:
+        return
+    massless = (prior.detach().flatten().cumsum(0) == 0).sum().clamp(max=rounds - 1)
+    check_values(
+        "max_rounds cuts the prior to nothing: it must reach a round to which the prior gives mass",
+        budgets * (budgets <= massless),
+        lambda cut: cut > 0,
+    )
 
 
 def masked_rows(row_losses: Tensor, mask: Tensor | None, summed: bool) -> list[Tensor]:

@@ -10,6 +10,7 @@ from fastexit._core.objective import (
     Objective,
     Reduction,
     check_objective,
+    check_prior_cut,
     check_prior_values,
     masked_rows,
     run_objective,
@@ -39,7 +40,9 @@ def row_losses(gates: Gates, objective: Objective, summed: bool) -> list[Tensor]
     losses, tail, exit_entropy_weight, prior, prior_weight, round_cost, mask = objective
     if gates.validate or gates.values.is_cpu:
         check_gate_values(gates)
-        check_prior_values(prior if prior_weight != 0 else None)
+        if prior_weight != 0:
+            check_prior_values(prior)
+            check_prior_cut(gates, prior, mask)
     exits = Distribution(gates._replace(values=without_masked_rows(gates.values, mask)))
     mass = exits.mass(tail)
     terms = weighted(mass, without_masked_rows(losses, mask).to(mass.dtype))
