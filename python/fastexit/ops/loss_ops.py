@@ -9,7 +9,13 @@ from torch import Tensor
 from fastexit import _native
 from fastexit._core.checks import check_per_row, result_dtype
 from fastexit._core.gates import Gates, check_gate_values
-from fastexit._core.objective import MAX_PRIOR_SUM, Objective, check_objective, check_prior_values
+from fastexit._core.objective import (
+    MAX_PRIOR_SUM,
+    Objective,
+    check_objective,
+    check_prior_cut,
+    check_prior_values,
+)
 from fastexit.ops.gate_kernels import empty_per_round, gate_args
 from fastexit.ops.gate_ops import GATE_FIELDS, GATES_SCHEMA
 from fastexit.ops.launch import (
@@ -70,6 +76,7 @@ def _input_args(gates: Gates, objective: Objective) -> tuple[tuple[object, ...],
 def _check_values(gates: Gates, objective: Objective) -> None:
     check_gate_values(gates)
     check_prior_values(_prior_in_use(objective))
+    check_prior_cut(gates, _prior_in_use(objective), objective.mask)
 
 
 def _allocate(gates: Gates, objective: Objective, summed: bool) -> list[Tensor]:
@@ -96,6 +103,8 @@ def _run(gates: Gates, objective: Objective, summed: bool) -> list[Tensor]:
     log_totals = None
     is_cut = gates.max_rounds is not None or gates.budgets is not None
     if is_cut and prior is not None:
+        if prior.is_cpu and prior[0] == 0:
+            check_prior_cut(gates, prior, objective.mask)
         log_totals = prior.cumsum(0).log().to(outputs[0].dtype)
         log_totals[-1].zero_()  # A prior that is not cut stays as it was given.
     if summed:
