@@ -243,3 +243,36 @@ def test_graph_replay_with_a_prior_from_anywhere(place, budgets):
     z.normal_()
     graph.replay()
     assert_close(found, with_gradients(fx.reference.expected_loss, losses, "logits", z, **options))
+
+
+LATE_PRIOR, CUT = [0, 0, 0.5, 0.5], "max_rounds cuts the prior to nothing"
+
+
+@pytest.mark.parametrize("weight", [1, torch.tensor(1.0)], ids=["number", "tensor"])
+def test_a_prior_cut_to_nothing(ops, loss, weight):
+    z = ops.tensor([[0.0] * 4] * 3)
+    options = {"logits": z, "prior": torch.tensor(LATE_PRIOR), "prior_weight": weight}
+    with pytest.raises(ValueError, match=rf"{CUT}.*got 2 at \[\]"):
+        loss(z, max_rounds=2, **options)
+    options |= {"max_rounds": ops.tensor([4, 2, 3], torch.uint8), "validate": ops.name == "cuda"}
+    with pytest.raises(ValueError, match=rf"{CUT}.*got 2 at \[1\]"):
+        loss(z, **options)
+    # The row that does not count is no fault. The others exit at round 3, or at 3 and 4 alike.
+    found = loss(z, mask=ops.tensor([1, 0, 1]), min_rounds=3, reduction="none", **options)
+    assert found.tolist() == approx([0, 0, 0], abs=1e-6)
+
+
+def test_a_prior_that_is_not_cut_or_not_used_is_not_refused(ops, loss):
+    z, late = ops.tensor([0.0] * 4), ops.tensor(LATE_PRIOR)
+    assert loss(z + 1, logits=z, prior=late, max_rounds=2).item() == approx(1)
+    for max_rounds in (4, 10**12, ops.tensor(9)):
+        assert loss(z, logits=z, prior=z, prior_weight=1, max_rounds=max_rounds) == inf
+
+
+def test_a_prior_cut_to_nothing_is_refused_when_compiled_and_before_its_upload():
+    options = {"prior": torch.tensor(LATE_PRIOR), "prior_weight": 1, "max_rounds": 2}
+    compiled = torch.compile(expected_loss, fullgraph=True, backend="aot_eager")
+    for function, device in ((compiled, "cpu"), (expected_loss, "meta")):
+        z = torch.zeros(4, device=device)
+        with pytest.raises(ValueError, match=CUT):
+            function(z, logits=z, **options)
