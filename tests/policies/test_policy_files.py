@@ -92,7 +92,12 @@ def test_a_subclass_is_not_saved_as_its_parent(tmp_path):
         (document({"type": "Act", "epsilon": 0.1}), "takes eps and min_rounds, got 'epsilon'"),
         (document({"type": "Act"}, min_rounds=2), "'min_rounds' outside"),
         (document({"type": "KlBelow"}), 'needs "threshold"'),
-        (document({"type": "KlBelow", "threshold": "0.1"}), "must be a number, got str"),
+        (
+            document({"type": "KlBelow", "threshold": "0.1"}),
+            "in KlBelow, threshold must be a number, got str",
+        ),
+        (document({"type": "Act", "eps": 10**400}), "in Act, .*too large"),
+        (document({"type": "AnyOf", "policies": []}), "at least one policy"),
         (document({"type": "CdfThreshold", "threshold": 80}), r"in \(0, 1\]"),
         (document({"type": "AnyOf", "policies": {}}), "must be a list"),
         (document({"type": "Act", "eps": 0.1}).replace('"eps"', '"eps": 0, "eps"'), "2 times"),

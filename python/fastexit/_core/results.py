@@ -34,7 +34,9 @@ class HaltResult:
     act_remainder: Tensor | None = None
 
     def __str__(self) -> str:
-        if self.expected_rounds.numel() != 1 or self.reach.is_meta:
+        # A DTensor's row may be on another rank, and printing must not wait for that one.
+        is_elsewhere = self.reach.is_meta or hasattr(self.reach, "device_mesh")
+        if self.expected_rounds.numel() != 1 or is_elsewhere:
             return repr(self)
         reach, mass, cdf = (x.flatten().tolist() for x in (self.reach, self.mass, self.cdf))
         lines = ["round   reach    stop    exit  so far"]

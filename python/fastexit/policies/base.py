@@ -12,7 +12,9 @@ from fastexit._core.checks import as_float, as_int, as_tensor, check_dtype
 from fastexit._core.files import AnyPath, as_path, replacing
 from fastexit._core.gates import MAX_ROUNDS
 from fastexit._core.signals import Signals, check_needs, present, recorded_like
+from fastexit.ops.sharding import is_dtensor
 from fastexit.policies import json_format
+from fastexit.policies.sharded import refuse_dtensors
 
 Device = torch.device | str | None
 
@@ -69,7 +71,10 @@ class Policy(ABC):
     def decide(self, signals: Signals) -> Tensor:
         """The index [...] at which that loop would exit, for recorded signals [..., rounds]."""
         like = recorded_like(signals)
-        check_needs(signals, self.needs, self.inner if isinstance(self, Adapter) else self)
+        reader = self.inner if isinstance(self, Adapter) else self
+        check_needs(signals, self.needs, reader)
+        if any(map(is_dtensor, present(signals).values())):
+            refuse_dtensors(reader)
         rounds = like.shape[-1]
         rows = like.numel() // rounds
         flat = Signals(**{name: x.reshape(rows, rounds) for name, x in present(signals).items()})
@@ -96,7 +101,7 @@ def load(path: AnyPath) -> Policy:
         content = file.read(json_format.MAX_BYTES + 1)
     try:
         policy: Policy = json_format.from_json(content)
-    except (TypeError, ValueError, OverflowError) as error:
+    except ValueError as error:
         raise ValueError(f"cannot load a policy from {path}: {error}") from None
     return policy
 

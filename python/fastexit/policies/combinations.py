@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from fastexit._core.signals import Signals
+from fastexit.ops.sharding import is_dtensor
 from fastexit.policies.base import Device, Policy, as_policy, describe
 from fastexit.policies.hindsight import Hindsight
 from fastexit.policies.json_format import savable
@@ -55,7 +56,10 @@ class AnyOf(Combination):
     _join = torch.logical_or
 
     def decide(self, signals: Signals) -> Tensor:
-        return reduce(torch.minimum, [policy.decide(signals) for policy in self.policies])
+        exits = [policy.decide(signals) for policy in self.policies]
+        if len(set(map(is_dtensor, exits))) > 1:
+            raise TypeError(f"{self} needs its signals all as DTensors or all plain, got a mix")
+        return reduce(torch.minimum, exits)
 
 
 @savable

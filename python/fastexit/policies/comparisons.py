@@ -10,10 +10,12 @@ from torch import Tensor
 
 from fastexit._core.checks import check_dtype, result_dtype
 from fastexit._core.gates import Gates, check_gate_values
-from fastexit._core.signals import GATE, Signals, read, read_gate, recorded_like
+from fastexit._core.signals import GATE, Signals, read, read_gate
 from fastexit.ops.gate_round import memory_dtype
+from fastexit.ops.sharding import is_dtensor
 from fastexit.policies.base import Adaptive, Device, check_one_round, first_exit, not_before
 from fastexit.policies.json_format import savable
+from fastexit.policies.sharded import on_own_rows, refuse_dtensors
 
 
 def widened(name: str, values: Tensor) -> Tensor:
@@ -70,8 +72,8 @@ class SignalThreshold(Adaptive):
         check_one_round(self._signal, values, round_index, memory)
         return memory, self._stop(values, signals, round_index)
 
+    @on_own_rows
     def decide(self, signals: Signals) -> Tensor:
-        recorded_like(signals)
         fires = type(self)._test(self._recorded(signals), self._limit(signals))
         return first_exit(self._first_index, fires)
 
@@ -162,6 +164,8 @@ class EntropyChangeBelow(SignalThreshold):
 
     def step(self, memory: Any, signals: Signals, round_index: int | Tensor) -> tuple[Any, Tensor]:
         entropy = self._read(signals).detach()
+        if is_dtensor(entropy):
+            refuse_dtensors(self)
         check_one_round("entropy", entropy, round_index, memory)
         change = (entropy - memory.to(entropy.dtype)).abs_()
         return entropy.to(memory.dtype, copy=True), self._stop(change, signals, round_index)

@@ -8,6 +8,7 @@ from torch import Tensor
 
 from fastexit._core.checks import INTEGER_DTYPES, check_dtype
 from fastexit._core.signals import Signals, read, recorded_like
+from fastexit.ops.sharding import is_dtensor
 from fastexit.policies.base import (
     Adaptive,
     Configured,
@@ -17,6 +18,7 @@ from fastexit.policies.base import (
     not_before,
 )
 from fastexit.policies.json_format import savable
+from fastexit.policies.sharded import on_own_rows, refuse_dtensors
 
 
 @savable
@@ -42,6 +44,7 @@ class FixedDepth(Configured):
         done = round_index >= self.rounds - 1
         return memory, torch.ones_like(memory) if done else torch.zeros_like(memory)
 
+    @on_own_rows
     def decide(self, signals: Signals) -> Tensor:
         like = recorded_like(signals)
         return torch.full(like.shape[:-1], min(self.rounds, like.shape[-1]) - 1, device=like.device)
@@ -83,11 +86,13 @@ class Patience(Adaptive):
 
     def step(self, memory: Any, signals: Signals, round_index: int | Tensor) -> tuple[Any, Tensor]:
         answer, (previous, streak) = self._read(signals), memory
+        if is_dtensor(answer):
+            refuse_dtensors(self)
         check_one_round("answer", answer, round_index, previous)
         streak = (streak * (answer == previous)).add_(1)
         stop = not_before(self.min_rounds - 1, streak > self.repeats, round_index)
         return (answer.to(torch.int64, copy=True), streak), stop
 
+    @on_own_rows
     def decide(self, signals: Signals) -> Tensor:
-        recorded_like(signals)
         return first_exit(self.min_rounds - 1, self._recorded(signals) >= self.repeats)

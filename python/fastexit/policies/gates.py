@@ -11,8 +11,10 @@ from fastexit._core.signals import GATE, Signals, read_gate, recorded_like
 from fastexit.ops import gate_round
 from fastexit.ops.halting import act, sample_exit, threshold_exit
 from fastexit.ops.registry import Implementation
+from fastexit.ops.sharding import is_dtensor
 from fastexit.policies.base import Adaptive, Device, check_round_index
 from fastexit.policies.json_format import savable
+from fastexit.policies.sharded import refuse_dtensors
 
 
 def gate_keywords(signals: Signals, min_rounds: int, reader: object) -> dict[str, Any]:
@@ -46,6 +48,8 @@ class GateRule(Adaptive):
         round_index: int | Tensor,
     ) -> tuple[Tensor, Tensor]:
         gates, logits = read_gate(signals, self)
+        if is_dtensor(gates):
+            refuse_dtensors(self)
         if type(round_index) is int and round_index >= 0:
             index, indices = round_index, None
         elif isinstance(round_index, Tensor):

@@ -64,7 +64,10 @@ def _decode(entry: object, nesting: int = 0) -> Any:
         if not isinstance(given[MEMBERS], list):
             raise ValueError(f'{name}\'s "{MEMBERS}" must be a list, got {given[MEMBERS]!r:.60}')
         return kind(*(_decode(member, nesting + 1) for member in given[MEMBERS]))
-    return kind(**given)
+    try:
+        return kind(**given)
+    except (TypeError, ValueError, OverflowError) as error:  # A file may hold many policies.
+        raise ValueError(str(error) if name in str(error) else f"in {name}, {error}") from None
 
 
 def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
