@@ -143,3 +143,16 @@ def test_ranks_that_want_different_depths_train_under_fsdp(rule):
     train(model, ids, mask, rule)
     for grads in run_on_ranks(train_sharded, ids, mask, rule):
         assert_close(grads, [weight.grad for weight in model.parameters()])
+
+
+@pytest.mark.parametrize("rule", RULES)
+def test_selecting_the_exits_of_a_padded_trajectory(device, rule):
+    model, (ids, mask) = tiny_model(device), padded_prompts([9, 1, 6], device)
+    found = model.trajectory(ids, mask, policy=GATE, cache_rule=rule)
+    # Padding is 0 already, which would hide a read of it.
+    states = found.states.masked_fill(~mask[..., None, None], torch.nan)
+    selected = fx.select_states(states, found.index)
+    assert found.index[~mask].eq(-1).all() and selected[~mask].eq(0).all()
+    assert selected[mask].equal(states[mask][torch.arange(16), found.index[mask]])
+    (grad,) = torch.autograd.grad(selected.sum(), states)
+    assert grad.sum((2, 3)).equal(mask.double() * states.shape[-1])

@@ -7,7 +7,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from fastexit._core.autocast import without_autocast
 from fastexit._core.checks import as_tensor, check_device
+from fastexit._core.gates import MAX_ROUNDS
 from fastexit._core.results import pytree
 
 
@@ -64,12 +66,17 @@ class Signals:
                     f"every round must have the same signals, but round {number} has "
                     f"{sorted(found)} and the last has {sorted(each[-1])}"
                 )
-        return Signals(**{name: torch.stack([one[name] for one in each], -1) for name in each[0]})
+        return Signals(**{name: _stack([one[name] for one in each]) for name in each[0]})
 
 
 NAMES = tuple(field.name for field in fields(Signals))
 NEED_PREVIOUS_ROUND = frozenset({"kl", "distance", "relative_change", "cosine"})
 GATE = "gate"  # In a policy's `needs`, either of `gate_probs` and `gate_logits`.
+
+
+def _stack(rounds: list[Tensor]) -> Tensor:
+    with without_autocast(as_tensor("each signal", rounds[0])):
+        return torch.stack(rounds, -1)
 
 
 def check_signals(signals: object) -> Signals:
@@ -146,6 +153,11 @@ def recorded_like(signals: Signals) -> Tensor:
     if like.dim() == 0 or like.shape[-1] == 0:
         raise ValueError(
             f"recorded signals must be [..., rounds] with at least one round, "
+            f"got {list(like.shape)}"
+        )
+    if like.shape[-1] > MAX_ROUNDS:
+        raise ValueError(
+            f"recorded signals must be [..., rounds] with at most {MAX_ROUNDS} rounds, "
             f"got {list(like.shape)}"
         )
     return like

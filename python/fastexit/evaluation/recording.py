@@ -8,6 +8,7 @@ from typing import Any, TypeVar
 import torch
 from torch import Tensor
 
+from fastexit._core.autocast import without_autocast
 from fastexit._core.checks import (
     FLOAT_DTYPES,
     INTEGER_DTYPES,
@@ -225,5 +226,6 @@ def record(
         del chunk
     if not chunks:
         raise ValueError("batches must hold at least one batch, which may have no rows, got none")
-    joined = {name: torch.cat([chunk.pop(name) for chunk in chunks]) for name in list(chunks[0])}
+    with without_autocast(chunks[0]["correct"]):
+        joined = {name: torch.cat([one.pop(name) for one in chunks]) for name in list(chunks[0])}
     return _assemble(joined, cache_rule)

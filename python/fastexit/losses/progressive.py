@@ -8,7 +8,9 @@ import torch.distributed as dist
 from torch import Tensor
 from torch.utils._pytree import tree_leaves, tree_map_only
 
-from fastexit._core.checks import as_float, as_int
+from fastexit._core.checks import as_float
+from fastexit._core.gates import MAX_ROUNDS
+from fastexit._core.limits import as_size
 
 State = TypeVar("State")
 
@@ -59,9 +61,7 @@ def progressive_loss(
     >>> progressive_loss(lambda x, _: x / 2, torch.tensor(8.0), torch.abs, max_rounds=3, alpha=0)
     tensor(1.)
     """
-    max_rounds, alpha = as_int("max_rounds", max_rounds), as_float("alpha", alpha)
-    if max_rounds < 1:
-        raise ValueError(f"max_rounds must be at least 1, got {max_rounds}")
+    max_rounds, alpha = as_size("max_rounds", max_rounds, MAX_ROUNDS), as_float("alpha", alpha)
     if not 0 <= alpha <= 1:
         raise ValueError(f"alpha must be in [0, 1], got {alpha}")
 

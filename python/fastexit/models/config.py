@@ -6,7 +6,7 @@ from typing import Any
 
 from fastexit._core.checks import as_float
 from fastexit._core.gates import MAX_ROUNDS
-from fastexit.runtime.arguments import as_count
+from fastexit._core.limits import MAX_LAYERS, MAX_SIZE, MAX_WEIGHTS, as_size
 
 _OURO_NAMES = {
     "vocab_size": "vocab_size",
@@ -22,6 +22,8 @@ _OURO_NAMES = {
     "norm_eps": "rms_norm_eps",
     "tie_embeddings": "tie_word_embeddings",
 }
+# Positions take no memory until they are used, and some configs say "no limit" with a huge number.
+_LIMITS: dict[str, float] = {"layers": MAX_LAYERS, "rounds": MAX_ROUNDS, "max_positions": inf}
 # Settings that change what the model computes, each with the one value that the decoder has.
 _FIXED = {
     "model_type": "ouro",
@@ -58,7 +60,8 @@ class DecoderConfig:
         for field in fields(self):
             name, value = _both_names(field.name), getattr(self, field.name)
             if field.type is int:
-                value = as_count(name, value, 0 if field.default == 0 else 1)
+                least = 0 if field.default == 0 else 1
+                value = as_size(name, value, _LIMITS.get(field.name, MAX_SIZE), least)
             elif field.type is float:
                 if not 0 < (value := as_float(name, value)) < inf:
                     raise ValueError(f"{name} must be positive and finite, got {value}")
@@ -73,9 +76,11 @@ class DecoderConfig:
             )
         if self.head_dim % 2 or not self.head_dim:
             raise ValueError(f"head_dim must be even, for rotary positions, got {self.head_dim}")
-        if self.rounds > MAX_ROUNDS:
+        widths = 2 * (self.heads + self.kv_heads) * self.head_dim + 3 * self.mlp_size
+        weights = self.hidden_size * (self.layers * widths + 2 * self.vocab_size)
+        if weights > MAX_WEIGHTS:
             raise ValueError(
-                f"{_both_names('rounds')} must be at most {MAX_ROUNDS}, got {self.rounds}"
+                f"a decoder may have at most {MAX_WEIGHTS} weights, got {weights}: {self}"
             )
 
 

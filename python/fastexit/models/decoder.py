@@ -17,6 +17,7 @@ from fastexit._core.checks import (
 )
 from fastexit._core.files import AnyPath, as_path
 from fastexit._core.gates import MAX_ROUNDS
+from fastexit._core.limits import as_size
 from fastexit.models import checkpoint
 from fastexit.models.config import DecoderConfig
 from fastexit.models.generation import Decoding, Generation
@@ -239,10 +240,8 @@ class LoopedDecoder(nn.Module):
         rule = None if policy is None else as_policy("policy", policy)
         if rule is not None and cache_rule != "full":
             rule.start(0, self.lm_head.weight.device)  # One that chooses in hindsight refuses.
-        rounds = self.config.rounds if max_rounds is None else as_count("max_rounds", max_rounds)
-        if rounds > MAX_ROUNDS:
-            raise ValueError(f"max_rounds must be at most {MAX_ROUNDS}, got {rounds}")
-        return rule, rounds
+        rounds = self.config.rounds if max_rounds is None else max_rounds
+        return rule, as_size("max_rounds", rounds, MAX_ROUNDS)
 
     def _embed(self, ids: Tensor, mask: Tensor | None, new: int) -> tuple[PackedTokens, Tensor]:
         check_dtype("input_ids", as_tensor("input_ids", ids), (torch.int64, torch.int32))

@@ -11,6 +11,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from fastexit._core.autocast import without_autocast
 from fastexit._core.results import pytree
 from fastexit._core.signals import Signals
 from fastexit.models.config import DecoderConfig
@@ -99,7 +100,8 @@ class Decoding:
             signals: list[Signals] = []
             observe_all(states, self.observe, lambda _, __, found, ___: signals.append(found))
             index = self.policy.decide(Signals.stack(signals))
-            state = torch.stack(states)[index, places.to(state.device)]
+            with without_autocast(state):
+                state = torch.stack(states)[index, places.to(state.device)]
         return _Exits(places, self.observe.readout(state), index)
 
     def _one_round(self) -> _Exits | None:

@@ -36,8 +36,9 @@ def rotary(config: DecoderConfig, positions: Tensor, like: Tensor) -> Rotary:
     steps = torch.arange(0, config.head_dim, 2, dtype=result_dtype(like.dtype), device=like.device)
     frequencies = 1.0 / config.rope_theta ** (steps / config.head_dim)
     angles = upload(positions, like.device)[:, None, None] * frequencies
-    cos, sin = angles.cos().to(like.dtype), angles.sin().to(like.dtype)
-    return Rotary(torch.cat([cos, cos], -1), torch.cat([-sin, sin], -1))
+    cos, sin = angles.cos(), angles.sin()
+    # Joined while they are wide: under one half type, autocast's `cat` refuses the other.
+    return Rotary(*(torch.cat(halves, -1).to(like.dtype) for halves in ([cos, cos], [-sin, sin])))
 
 
 class Attention(nn.Module):

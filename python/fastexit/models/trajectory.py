@@ -5,6 +5,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
+from fastexit._core.autocast import without_autocast
 from fastexit._core.results import pytree
 from fastexit._core.signals import Signals, present
 from fastexit.runtime.packing import PackedTokens
@@ -45,7 +46,8 @@ class Recorder:
             found["logits"] = logits
         for name, values in found.items():
             if ran is not None and len(ran) < len(self._tokens.rows):
-                values = self._not_run(values).index_put((ran,), values)
+                with without_autocast(values):
+                    values = self._not_run(values).index_put((ran,), values)
             self._fields.setdefault(name, []).append(values)
 
     def _not_run(self, like: Tensor) -> Tensor:
@@ -54,7 +56,9 @@ class Recorder:
 
     def _stack(self, name: str) -> Tensor:
         rounds = self._fields[name]
-        return torch.stack(rounds + [self._not_run(rounds[0])] * (self._rounds - len(rounds)), 1)
+        not_run = [self._not_run(rounds[0])] * (self._rounds - len(rounds))
+        with without_autocast(rounds[0]):
+            return torch.stack(rounds + not_run, 1)
 
     def signals(self) -> Signals:
         """Packed, each field [tokens, rounds]."""
@@ -62,7 +66,8 @@ class Recorder:
         return Signals(**{name: self._stack(name) for name in names})
 
     def trajectory(self, index: Tensor) -> Trajectory:
-        found = {name: self._tokens.unpack(self._stack(name), 0) for name in self._fields}
+        with without_autocast(index):
+            found = {name: self._tokens.unpack(self._stack(name), 0) for name in self._fields}
         states, logits = found.pop("states"), found.pop("logits", None)
         index = self._tokens.unpack(index, -1)
         return Trajectory(states, logits, found["gate_logits"], Signals(**found), index)

@@ -1,12 +1,15 @@
 """A key-value cache for looped models whose tokens leave at different rounds."""
 
+from math import prod
 from typing import Literal, get_args
 
 import torch
 from torch import Tensor
 
 from fastexit._core.checks import INTEGER_DTYPES, as_int, as_tensor, check_choice, check_dtype
-from fastexit.runtime.arguments import as_count, check_float_dtype
+from fastexit._core.gates import MAX_ROUNDS
+from fastexit._core.limits import MAX_CACHE_BYTES, MAX_LAYERS, as_size
+from fastexit.runtime.arguments import check_float_dtype
 from fastexit.runtime.token_grid import DenseGrid, TokenGrid, attend_to_nothing, attention, upload
 
 CacheRule = Literal["full", "copy_exit", "skip", "share_first"]
@@ -59,18 +62,23 @@ class KVCache:
         check_choice("rule", rule, CACHE_RULES)
         check_float_dtype(dtype)
         self.rule = rule
-        self.rounds = as_count("rounds", rounds)
-        self.batch = as_count("batch", batch, 0)
-        self.max_tokens = as_count("max_tokens", max_tokens, 0)
-        slots = 1 if rule == "share_first" else rounds
-        heads, head_dim = as_count("heads", heads), as_count("head_dim", head_dim)
+        self.rounds = as_size("rounds", rounds, MAX_ROUNDS)
+        self.batch = as_size("batch", batch, least=0)
+        self.max_tokens = as_size("max_tokens", max_tokens, least=0)
+        slots = 1 if rule == "share_first" else self.rounds
+        heads, head_dim = as_size("heads", heads), as_size("head_dim", head_dim)
+        layers = as_size("layers", layers, MAX_LAYERS)
+        shape = self.batch, slots, heads, self.max_tokens, head_dim
+        size = 2 * layers * prod(shape) * (dtype or torch.get_default_dtype()).itemsize
+        if size > MAX_CACHE_BYTES:
+            raise ValueError(
+                f"a cache may take at most {MAX_CACHE_BYTES} bytes, got {size}: {layers} layers of "
+                f"keys and values of [batch, rounds, heads, max_tokens, head_dim] = {list(shape)}"
+            )
         # Zeros, as attention multiplies a masked entry by zero and NaN would survive that.
         self._layers = [
-            [
-                torch.zeros(batch, slots, heads, max_tokens, head_dim, dtype=dtype, device=device)
-                for _ in ("keys", "values")
-            ]
-            for _ in range(as_count("layers", layers))
+            [torch.zeros(shape, dtype=dtype, device=device) for _ in ("keys", "values")]
+            for _ in range(layers)
         ]
         # On the host, so that planning a round never waits for the device.
         self._filled_shape = batch, slots, max_tokens

@@ -8,9 +8,11 @@ import torch.distributed as dist
 from torch import Tensor, nn
 from torch.nn import functional
 
+from fastexit._core.autocast import without_autocast
 from fastexit._core.checks import as_float, as_tensor, result_dtype
+from fastexit._core.gates import MAX_ROUNDS
+from fastexit._core.limits import as_size
 from fastexit._core.results import pytree
-from fastexit.runtime.arguments import as_count
 from fastexit.runtime.packing import PackedTokens
 
 # (the routed tokens [tokens, hidden], round_index, rows [tokens], positions [tokens]) -> as many
@@ -49,13 +51,19 @@ class _Tokens(PackedTokens):
         return result.to(routed.dtype)
 
     def result(self, packed: Tensor, index: Tensor, loss: Tensor) -> RouterResult:
-        state = self.unpack(packed.to(self.state.dtype), self.state)
+        with without_autocast(packed):
+            state = self.unpack(packed.to(self.state.dtype), self.state)
         return RouterResult(state, self.unpack(index, -1), loss)
 
 
 def _can_stop(chosen: Tensor) -> bool:
     """Another rank may still have tokens, and then waits for this one inside a sharded block."""
     return not len(chosen) and not (dist.is_available() and dist.is_initialized())
+
+
+def _replace_rows(packed: Tensor, chosen: Tensor, routed: Tensor) -> Tensor:
+    with without_autocast(packed):
+        return packed.index_copy(0, chosen, routed)
 
 
 def _widen(scores: Tensor) -> Tensor:
@@ -76,10 +84,10 @@ class ExpertChoiceRouter(nn.Module):
         self, hidden_size: int, rounds: int, *, scale: float = 0.1, auxiliary_weight: float = 0.001
     ) -> None:
         super().__init__()
-        self.rounds = as_count("rounds", rounds)
+        self.rounds = as_size("rounds", rounds, MAX_ROUNDS)
         self.scale = as_float("scale", scale)
         self.auxiliary_weight = as_float("auxiliary_weight", auxiliary_weight)
-        self.score = nn.Linear(as_count("hidden_size", hidden_size), rounds, bias=False)
+        self.score = nn.Linear(as_size("hidden_size", hidden_size), rounds, bias=False)
 
     def forward(self, state: Tensor, block: Block, mask: Tensor | None = None) -> RouterResult:
         """Loops `block(x, round_index, rows, positions)` over `state`, [batch, tokens, hidden].
@@ -107,7 +115,7 @@ class ExpertChoiceRouter(nn.Module):
                 break
             gate = (self.scale * scores.sigmoid()[:, None]).to(routed.dtype)
             routed = routed + gate * tokens.run(block, routed, round_index, chosen)
-            output = output.index_copy(0, chosen, routed) if round_index else routed
+            output = _replace_rows(output, chosen, routed) if round_index else routed
             index = index.index_fill(0, chosen, round_index)
         error = torch.cat(errors)
         return tokens.result(
@@ -142,10 +150,10 @@ class TokenChoiceRouter(nn.Module):
         self, hidden_size: int, rounds: int, *, balance_weight: float = 0.1, z_weight: float = 0.001
     ) -> None:
         super().__init__()
-        self.rounds = as_count("rounds", rounds)
+        self.rounds = as_size("rounds", rounds, MAX_ROUNDS)
         self.balance_weight = as_float("balance_weight", balance_weight)
         self.z_weight = as_float("z_weight", z_weight)
-        self.score = nn.Linear(as_count("hidden_size", hidden_size), rounds, bias=False)
+        self.score = nn.Linear(as_size("hidden_size", hidden_size), rounds, bias=False)
 
     def forward(self, state: Tensor, block: Block, mask: Tensor | None = None) -> RouterResult:
         """As `ExpertChoiceRouter.forward`."""
@@ -162,7 +170,7 @@ class TokenChoiceRouter(nn.Module):
             if _can_stop(chosen):
                 break
             routed = tokens.run(block, routed, round_index, chosen)
-            final = final.index_copy(0, chosen, routed) if round_index else routed
+            final = _replace_rows(final, chosen, routed) if round_index else routed
 
         count = max(len(index), 1)
         shares = functional.one_hot(index, self.rounds).sum(0).to(probs.dtype) / count
