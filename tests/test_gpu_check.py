@@ -16,7 +16,7 @@ from tests.gpu_check.runner import Stage
 # Passes memcheck, finds a race, and hangs in synccheck.
 SANITIZER = """#!/bin/sh
 case $2 in
-  memcheck) shift 6; exec "$@";;
+  memcheck) shift 8; exec "$@";;
   racecheck) echo "Race reported"; exit 1;;
   synccheck) cp "$OUT/summary.md" "$OUT/so-far.md"; sleep 600;;
 esac

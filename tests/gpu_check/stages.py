@@ -59,8 +59,12 @@ def make_stages(out: Path, tests: list[str], rehearse: bool) -> list[Stage]:
         # With descriptors captured, the sanitizer's report would die with the process.
         commands = pytest("kernel and not slow", f"--on={kernels}", "--capture=sys")
         options = "--tool", tool, "--error-exitcode", "1", "--kernel-name", "kns=fastexit"
-        # Inside one of the caching allocator's blocks, a stray access would be a valid one.
-        uncached = {"PYTORCH_NO_CUDA_MEMORY_CACHING": "1"} if tool == "memcheck" else {}
+        uncached = {}
+        if tool == "memcheck":
+            # Inside one of the caching allocator's blocks, a stray access would be a valid one.
+            uncached = {"PYTORCH_NO_CUDA_MEMORY_CACHING": "1"}
+            # Libraries probe with calls that may fail, and every launch of ours is checked anyway.
+            options += "--report-api-errors", "no"
         return Stage(
             tool,
             share,
