@@ -6,6 +6,7 @@ from math import inf, log, nan
 import fastexit as fx
 import pytest
 import torch
+from fastexit._core import objective
 from fastexit.losses import expected_loss, geometric_prior
 from pytest import approx
 from torch.testing import assert_close
@@ -214,3 +215,64 @@ def test_tensor_weights_anneal_in_one_compiled_graph(device):
     with torch._dynamo.config.patch(error_on_recompile=True):
         for weight in (0.1, 0.05):
             assert_close(compiled(torch.tensor(weight)), loss(weight))
+
+
+@pytest.mark.parametrize("dtype", DTYPES)
+def test_a_prior_reaches_a_graph_without_a_copy(monkeypatch, dtype):
+    prior, cpu = geometric_prior(0.2, 4, dtype=dtype), torch.device("cpu")
+    monkeypatch.setattr(objective, "_is_capturing", lambda _: True)
+    with torch.profiler.profile() as profile:
+        uploaded = objective.upload_prior(prior, cpu)
+    names = [event.name for event in profile.events()]
+    assert names.count("aten::fill_") == 4 and "aten::copy_" not in names
+    assert_close(uploaded, prior, rtol=0, atol=0)
+    with pytest.raises(ValueError, match="to be learned in a CUDA graph, prior must be on"):
+        objective.upload_prior(prior.requires_grad_(), cpu)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("place", [torch.Tensor.cpu, torch.Tensor.pin_memory, torch.Tensor.cuda])
+@pytest.mark.parametrize("budgets", [False, True])
+def test_graph_replay_with_a_prior_from_anywhere(place, budgets):
+    z, losses = torch.randn(2, 100, 4, device="cuda")
+    options = {"prior": place(geometric_prior(0.2, 4)), "prior_weight": 0.5}
+    options["max_rounds"] = torch.randint(1, 5, (100,), device="cuda") if budgets else 3
+    with_gradients(expected_loss, losses, "logits", z, **options)
+    with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):  # It fails on any sync with the host.
+        found = with_gradients(expected_loss, losses, "logits", z, **options)
+    z.normal_()
+    graph.replay()
+    assert_close(found, with_gradients(fx.reference.expected_loss, losses, "logits", z, **options))
+
+
+LATE_PRIOR, CUT = [0, 0, 0.5, 0.5], "max_rounds cuts the prior to nothing"
+
+
+@pytest.mark.parametrize("weight", [1, torch.tensor(1.0)], ids=["number", "tensor"])
+def test_a_prior_cut_to_nothing(ops, loss, weight):
+    z = ops.tensor([[0.0] * 4] * 3)
+    options = {"logits": z, "prior": torch.tensor(LATE_PRIOR), "prior_weight": weight}
+    with pytest.raises(ValueError, match=rf"{CUT}.*got 2 at \[\]"):
+        loss(z, max_rounds=2, **options)
+    options |= {"max_rounds": ops.tensor([4, 2, 3], torch.uint8), "validate": ops.name == "cuda"}
+    with pytest.raises(ValueError, match=rf"{CUT}.*got 2 at \[1\]"):
+        loss(z, **options)
+    # The row that does not count is no fault. The others exit at round 3, or at 3 and 4 alike.
+    found = loss(z, mask=ops.tensor([1, 0, 1]), min_rounds=3, reduction="none", **options)
+    assert found.tolist() == approx([0, 0, 0], abs=1e-6)
+
+
+def test_a_prior_that_is_not_cut_or_not_used_is_not_refused(ops, loss):
+    z, late = ops.tensor([0.0] * 4), ops.tensor(LATE_PRIOR)
+    assert loss(z + 1, logits=z, prior=late, max_rounds=2).item() == approx(1)
+    for max_rounds in (4, 10**12, ops.tensor(9)):
+        assert loss(z, logits=z, prior=z, prior_weight=1, max_rounds=max_rounds) == inf
+
+
+def test_a_prior_cut_to_nothing_is_refused_when_compiled_and_before_its_upload():
+    options = {"prior": torch.tensor(LATE_PRIOR), "prior_weight": 1, "max_rounds": 2}
+    compiled = torch.compile(expected_loss, fullgraph=True, backend="aot_eager")
+    for function, device in ((compiled, "cpu"), (expected_loss, "meta")):
+        z = torch.zeros(4, device=device)
+        with pytest.raises(ValueError, match=CUT):
+            function(z, logits=z, **options)

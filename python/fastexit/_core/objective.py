@@ -79,6 +79,23 @@ def parse_weight(name: str, weight: float | Tensor) -> float | Tensor:
     return weight
 
 
+def _is_capturing(device: torch.device) -> bool:
+    is_eager = not torch.compiler.is_compiling()
+    return is_eager and device.type == "cuda" and torch.cuda.is_current_stream_capturing()
+
+
+def upload_prior(prior: Tensor, device: torch.device) -> Tensor:
+    """A CUDA graph cannot hold a copy from pageable memory, but can hold numbers to fill in."""
+    if not _is_capturing(device) or prior.is_pinned():
+        return prior.to(device, non_blocking=True)
+    if prior.requires_grad:
+        raise ValueError(f"to be learned in a CUDA graph, prior must be on {device}, got the CPU")
+    uploaded = torch.empty(prior.shape, dtype=prior.dtype, device=device)
+    for place, value in zip(uploaded.view(-1), prior.flatten().tolist(), strict=True):
+        place.fill_(value)
+    return uploaded
+
+
 def run_objective(
     run: Callable[[Gates, Objective, bool], list[Tensor]],
     gates: Gates,
@@ -97,7 +114,10 @@ def run_objective(
         check_dtype(gates.name, values)
         gates, losses = gates._replace(values=values.double()), losses.double()
     if prior is not None and as_tensor("prior", prior).device != values.device and prior.is_cpu:
-        prior = prior.to(values.device, non_blocking=True)
+        uses_prior = isinstance(weights["prior_weight"], Tensor) or weights["prior_weight"] != 0
+        if uses_prior and gates.budgets is None:  # While both are still on the host.
+            check_prior_cut(gates, prior, None)
+        prior = upload_prior(prior, values.device)
     mask = parse_mask(mask, gates)
 
     def run_with(
@@ -163,6 +183,25 @@ def check_prior_values(prior: Tensor | None) -> None:
     if prior is not None:
         check_values("prior must be in [0, 1]", prior, lambda p: ~((p >= 0) & (p <= 1)))
         check_values("prior must sum to at most 1", prior.sum(), lambda x: x > MAX_PRIOR_SUM)
+
+
+def check_prior_cut(gates: Gates, prior: Tensor | None, mask: Tensor | None) -> None:
+    """What `max_rounds` leaves of a prior is renormalized, which takes some mass."""
+    if prior is None:
+        return
+    rounds = prior.numel()
+    if gates.budgets is not None:
+        budgets = gates.budgets.long() if mask is None else gates.budgets.long() * mask
+    elif gates.max_rounds is not None:
+        budgets = prior.new_full((), min(gates.max_rounds, rounds), dtype=torch.int64)
+    else:
+        return
+    massless = (prior.detach().flatten().cumsum(0) == 0).sum().clamp(max=rounds - 1)
+    check_values(
+        "max_rounds cuts the prior to nothing: it must reach a round to which the prior gives mass",
+        budgets * (budgets <= massless),
+        lambda cut: cut > 0,
+    )
 
 
 def masked_rows(row_losses: Tensor, mask: Tensor | None, summed: bool) -> list[Tensor]:

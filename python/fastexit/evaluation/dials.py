@@ -6,7 +6,7 @@ setting. Keys and limits repeat the policy's own rounding: a sweep agrees with `
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable
-from math import inf
+from math import copysign, inf
 from typing import Any, ClassVar
 
 import torch
@@ -17,14 +17,19 @@ from fastexit._core.checks import result_dtype
 from fastexit._core.signals import Signals, read_gate, recorded_like
 from fastexit.ops.halting import halt
 from fastexit.policies import Act, CdfThreshold, FixedDepth, GateAbove, Patience, Policy
-from fastexit.policies.comparisons import Comparison
+from fastexit.policies.comparisons import SignalThreshold
 from fastexit.policies.gates import gate_keywords
 
 BELOW_ONE = 1 - 2**-53
 
 
 def _next(values: Tensor, toward: float) -> Tensor:
-    return values.nextafter(values.new_tensor(toward))
+    """The neighbour toward an infinity. Where subnormals are flushed, it is not one of them."""
+    following, tiny = values.nextafter(values.new_tensor(toward)), torch.finfo(values.dtype).tiny
+    if values.new_tensor(tiny) / 2 > 0:
+        return following
+    beyond = (values == 0).to(values.dtype) * copysign(tiny, toward)
+    return torch.where(following.abs() < tiny, beyond, following)
 
 
 class Dial(ABC):
@@ -113,7 +118,7 @@ class CdfDial(GateDial):
         return self._keys(signals, reach[:, 1:]).clamp_(min=tiny).masked_fill_(is_certain, 0)
 
     def ends(self) -> tuple[float, float]:
-        return 1.0, 2**-53
+        return 1.0, 2**-54  # 1 minus that rounds to 1, as it does for any lower threshold.
 
     def limits(self, settings: Tensor, dtype: torch.dtype) -> Tensor:
         return (1 - settings).to(dtype)
@@ -178,7 +183,8 @@ def dial_for(kind: Any, min_rounds: int, signals: Signals) -> Dial:
     dials: dict[type, type[Dial]] = {CdfThreshold: CdfDial, Act: ActDial}
     dials |= {FixedDepth: CountDial, Patience: CountDial}
     for name in policies.__all__:
-        if isinstance(found := getattr(policies, name), type) and issubclass(found, Comparison):
+        found = getattr(policies, name)
+        if isinstance(found, type) and issubclass(found, SignalThreshold):
             dials[found] = SignalDial
     if not isinstance(kind, type) or kind not in dials:
         raise TypeError(

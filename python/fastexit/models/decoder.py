@@ -1,8 +1,6 @@
 """A looped decoder in Ouro's architecture."""
 
 from collections.abc import Collection, Sequence
-from os import PathLike
-from pathlib import Path
 from typing import Literal
 
 import torch
@@ -17,7 +15,9 @@ from fastexit._core.checks import (
     check_dtype,
     check_values,
 )
+from fastexit._core.files import AnyPath, as_path
 from fastexit._core.gates import MAX_ROUNDS
+from fastexit._core.limits import as_size
 from fastexit.models import checkpoint
 from fastexit.models.config import DecoderConfig
 from fastexit.models.generation import Decoding, Generation
@@ -71,7 +71,7 @@ class LoopedDecoder(nn.Module):
     @classmethod
     def from_pretrained(
         cls,
-        folder_or_hub_id: str | PathLike[str],
+        folder_or_hub_id: AnyPath,
         *,
         dtype: torch.dtype | None = None,
         device: torch.device | str | None = None,
@@ -103,12 +103,12 @@ class LoopedDecoder(nn.Module):
         model._tie_embeddings()
         return model.eval()
 
-    def save_pretrained(self, folder: str | PathLike[str]) -> None:
+    def save_pretrained(self, folder: AnyPath) -> None:
         """Writes config.json and model.safetensors, as `from_pretrained` reads them."""
         weights = self.state_dict()
         if self.config.tie_embeddings:
             del weights[_READOUT]
-        checkpoint.write(Path(folder).expanduser(), self.config, weights)
+        checkpoint.write(as_path(folder), self.config, weights)
 
     def forward(
         self,
@@ -240,10 +240,8 @@ class LoopedDecoder(nn.Module):
         rule = None if policy is None else as_policy("policy", policy)
         if rule is not None and cache_rule != "full":
             rule.start(0, self.lm_head.weight.device)  # One that chooses in hindsight refuses.
-        rounds = self.config.rounds if max_rounds is None else as_count("max_rounds", max_rounds)
-        if rounds > MAX_ROUNDS:
-            raise ValueError(f"max_rounds must be at most {MAX_ROUNDS}, got {rounds}")
-        return rule, rounds
+        rounds = self.config.rounds if max_rounds is None else max_rounds
+        return rule, as_size("max_rounds", rounds, MAX_ROUNDS)
 
     def _embed(self, ids: Tensor, mask: Tensor | None, new: int) -> tuple[PackedTokens, Tensor]:
         check_dtype("input_ids", as_tensor("input_ids", ids), (torch.int64, torch.int32))

@@ -9,8 +9,10 @@ import torch
 from torch import Tensor
 
 from fastexit._core.signals import Signals
+from fastexit.ops.sharding import is_dtensor
 from fastexit.policies.base import Device, Policy, as_policy, describe
 from fastexit.policies.hindsight import Hindsight
+from fastexit.policies.json_format import savable
 
 
 @dataclass(frozen=True, init=False, repr=False)
@@ -47,15 +49,20 @@ class Combination(Policy):
         return tuple(own for own, _ in steps), reduce(type(self)._join, [stop for _, stop in steps])
 
 
+@savable
 class AnyOf(Combination):
     """Stops at the first round in which one of `policies` does. With `FixedDepth`, a cap."""
 
     _join = torch.logical_or
 
     def decide(self, signals: Signals) -> Tensor:
-        return reduce(torch.minimum, [policy.decide(signals) for policy in self.policies])
+        exits = [policy.decide(signals) for policy in self.policies]
+        if len(set(map(is_dtensor, exits))) > 1:
+            raise TypeError(f"{self} needs its signals all as DTensors or all plain, got a mix")
+        return reduce(torch.minimum, exits)
 
 
+@savable
 class AllOf(Combination):
     """Stops at the first round in which all of `policies` say stop together."""
 

@@ -10,9 +10,12 @@ from torch import Tensor
 
 from fastexit._core.checks import check_dtype, result_dtype
 from fastexit._core.gates import Gates, check_gate_values
-from fastexit._core.signals import GATE, Signals, read, read_gate, recorded_like
+from fastexit._core.signals import GATE, Signals, read, read_gate
 from fastexit.ops.gate_round import memory_dtype
+from fastexit.ops.sharding import is_dtensor
 from fastexit.policies.base import Adaptive, Device, check_one_round, first_exit, not_before
+from fastexit.policies.json_format import savable
+from fastexit.policies.sharded import on_own_rows, refuse_dtensors
 
 
 def widened(name: str, values: Tensor) -> Tensor:
@@ -24,7 +27,7 @@ def widened(name: str, values: Tensor) -> Tensor:
 
 
 @dataclass(frozen=True, repr=False)
-class Comparison(Adaptive):
+class SignalThreshold(Adaptive):
     """Stops when `_test(signal, threshold)` holds. A subclass names the signal and the test."""
 
     threshold: float
@@ -69,13 +72,16 @@ class Comparison(Adaptive):
         check_one_round(self._signal, values, round_index, memory)
         return memory, self._stop(values, signals, round_index)
 
+    @on_own_rows
     def decide(self, signals: Signals) -> Tensor:
-        recorded_like(signals)
         fires = type(self)._test(self._recorded(signals), self._limit(signals))
         return first_exit(self._first_index, fires)
 
 
-class ChangeComparison(Comparison):
+Comparison = SignalThreshold  # Its name in release 0.1.
+
+
+class ChangeThreshold(SignalThreshold):
     """For a signal that compares a round with the one before, which the first may leave out."""
 
     _needs_previous = True
@@ -89,7 +95,8 @@ class ChangeComparison(Comparison):
         return super().step(memory, signals, round_index)
 
 
-class EntropyBelow(Comparison):
+@savable
+class EntropyBelow(SignalThreshold):
     """Stops when the readout's entropy, in nats, is below `threshold`.
 
     >>> EntropyBelow(0.3).decide(Signals(entropy=torch.tensor([[0.9, 0.2, 0.1], [0.9, 0.8, 0.7]])))
@@ -99,43 +106,50 @@ class EntropyBelow(Comparison):
     _signal = "entropy"
 
 
-class ConfidenceAtLeast(Comparison):
+@savable
+class ConfidenceAtLeast(SignalThreshold):
     """Stops when the readout's top probability is at least `threshold`."""
 
     _signal, _test, _interval = "confidence", torch.ge, "[0, 1]"
 
 
-class MarginAtLeast(Comparison):
+@savable
+class MarginAtLeast(SignalThreshold):
     """Stops when the top probability leads the second by at least `threshold`."""
 
     _signal, _test, _interval = "margin", torch.ge, "[0, 1]"
 
 
-class KlBelow(ChangeComparison):
+@savable
+class KlBelow(ChangeThreshold):
     """Stops when KL(previous readout || this readout) is below `threshold`."""
 
     _signal = "kl"
 
 
-class DistanceBelow(ChangeComparison):
+@savable
+class DistanceBelow(ChangeThreshold):
     """Stops when the state has moved less than `threshold` in this round."""
 
     _signal = "distance"
 
 
-class RelativeChangeBelow(ChangeComparison):
+@savable
+class RelativeChangeBelow(ChangeThreshold):
     """Stops when the state has moved less than `threshold` times its norm in this round."""
 
     _signal = "relative_change"
 
 
-class CosineAtLeast(ChangeComparison):
+@savable
+class CosineAtLeast(ChangeThreshold):
     """Stops when the cosine of this state and the previous one is at least `threshold`."""
 
     _signal, _test, _interval = "cosine", torch.ge, "[-1, 1]"
 
 
-class EntropyChangeBelow(Comparison):
+@savable
+class EntropyChangeBelow(SignalThreshold):
     """Stops when the entropy has changed by less than `threshold`, either way, in this round."""
 
     _signal, _needs_previous = "entropy", True
@@ -150,6 +164,8 @@ class EntropyChangeBelow(Comparison):
 
     def step(self, memory: Any, signals: Signals, round_index: int | Tensor) -> tuple[Any, Tensor]:
         entropy = self._read(signals).detach()
+        if is_dtensor(entropy):
+            refuse_dtensors(self)
         check_one_round("entropy", entropy, round_index, memory)
         change = (entropy - memory.to(entropy.dtype)).abs_()
         return entropy.to(memory.dtype, copy=True), self._stop(change, signals, round_index)
@@ -161,8 +177,9 @@ def logit(probability: float) -> float:
     return inf if probability else -inf
 
 
+@savable
 @dataclass(frozen=True, repr=False)
-class GateAbove(Comparison):
+class GateAbove(SignalThreshold):
     """Stops when this round's stop chance alone is above `threshold`.
 
     Logits are compared with the threshold's logit, so a sigmoid's rounding plays no part.

@@ -12,6 +12,8 @@ from fastexit.ops.halting import exit_mass
 from fastexit.policies.base import Adaptive, Device
 from fastexit.policies.comparisons import widened
 from fastexit.policies.gates import gate_keywords
+from fastexit.policies.json_format import savable
+from fastexit.policies.sharded import on_own_rows
 
 
 class Hindsight(Adaptive):
@@ -32,6 +34,7 @@ class Hindsight(Adaptive):
     def step(self, memory: Any, signals: Signals, round_index: int | Tensor) -> NoReturn:
         self._refuse()
 
+    @on_own_rows
     def decide(self, signals: Signals) -> Tensor:
         last = recorded_like(signals).shape[-1] - 1
         first = min(self.min_rounds - 1, last)
@@ -40,6 +43,7 @@ class Hindsight(Adaptive):
         return torch.where(best == -inf, last, index + first)
 
 
+@savable
 class MostLikelyExit(Hindsight):
     """The mode of the exit distribution.
 
@@ -55,6 +59,7 @@ class MostLikelyExit(Hindsight):
         return torch.where(mass[..., -1:].isnan(), torch.nan, mass)
 
 
+@savable
 class MostConfident(Hindsight):
     """The round whose readout has the highest top probability."""
 
