@@ -46,11 +46,7 @@ FASTEXIT_INLINE V softmax_weight(const V& x) {
 template <class V, int kPower = 2, int64_t kFactorial = 2>
 FASTEXIT_INLINE V exp_curvature(const V& x) {
   const V coefficient = RealOf<V>(1.0 / kFactorial);
-  if constexpr (sizeof(RealOf<V>) == 4) {
-    // The series, with its next two terms folded into the last two. It is good to 2e-6.
-    const V high = multiply_add(x, 1.0f / 120 + 9.9e-6f, 1.0f / 24 + 7.2e-5f);
-    return multiply_add(multiply_add(high, x, 1.0f / 6), x, coefficient);
-  } else if constexpr (kPower == 13) {
+  if constexpr (kPower == (sizeof(RealOf<V>) == 4 ? 6 : 13)) {
     return coefficient;
   } else {
     return multiply_add(exp_curvature<V, kPower + 1, kFactorial*(kPower + 1)>(x), x, coefficient);

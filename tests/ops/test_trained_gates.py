@@ -25,7 +25,9 @@ TOKENS = 128
 @torch.no_grad()
 def gates_and_losses():
     path = os.environ.get("FASTEXIT_TEST_TEXT")
-    text = Path(path).read_bytes() if path else topics["specialnames"].encode()[:2100]
+    text = (
+        Path(path).read_bytes() if path else topics["specialnames"].encode("ascii", "ignore")[:2100]
+    )
     ids = torch.tensor(list(text)).unfold(0, TOKENS + 1, TOKENS)
     found = LoopedDecoder.from_pretrained(MODEL).trajectory(ids[:, :-1])
     targets = ids[:, 1:, None].expand_as(found.gate_logits)
