@@ -2,6 +2,7 @@
 
 from functools import partial
 from timeit import timeit
+from unittest.mock import patch
 
 import fastexit as fx
 import pytest
@@ -102,6 +103,26 @@ def test_small_study(benchmark, device, study, size, rows):
     model, policy = study
     job, batches = f"small study | {rows} rows, batch {size}", study_batches(model, rows, size)
     compare(benchmark, device, job, loops(model, batches, policy, PARITY.rounds), PARITY.rounds)
+
+
+REUSED_ARGUMENTS = {
+    "the gate, batch 1": ("runtime.rounds", "fastexit", 1, 48),
+    "moving rows, batch 32": ("ops.retire_rows", "fastexit", 32, 384),
+    "moving rows, streamed at batch 32": ("ops.retire_rows", "streamed", 32, 384),
+    "moving rows, streamed at batch 4": ("ops.retire_rows", "streamed", 4, 96),
+}
+
+
+@pytest.mark.parametrize("name", REUSED_ARGUMENTS)
+@torch.no_grad()
+def test_reused_arguments(benchmark, device, study, name):
+    """What the small study gains from each of the loop's own launches, which must earn 10%."""
+    (model, policy), (module, form, size, rows) = study, REUSED_ARGUMENTS[name]
+    ours = loops(model, study_batches(model, rows, size), policy, PARITY.rounds)[form]
+    through_op = patch(f"fastexit.{module}.may_launch_directly", lambda _: False)(ours)
+    assert torch.cat(ours()).equal(torch.cat(through_op()))
+    found = time_in_turns(benchmark, device, {"fastexit": ours, "through the op": through_op}, 16)
+    benchmark.extra_info["jobs"] = {f"reused arguments | {name}": found}
 
 
 @torch.no_grad()

@@ -1,6 +1,6 @@
-// The module fastexit._native. A kernel is called as kernels.name(args, device, context): `args` is
-// a tuple in the order of the argument struct's `fields`, and pointers are integers. On the CPU,
-// `device` is -1 and `context` is the thread count; on CUDA, `context` is the stream.
+// The module fastexit._native. A kernel is called as kernels.name(args, device, context, allocate).
+// `args` is as arguments.h describes. On the CPU, `device` is -1 and `context` is the thread count;
+// on CUDA, `context` is the stream. `allocate(bytes)` gives a tensor on that device.
 #include <pybind11/pybind11.h>
 
 #include <atomic>
@@ -15,9 +15,8 @@
 #include "api/runtime.h"
 #include "api/signals.h"
 #include "api/states.h"
+#include "arguments.h"
 #include "cpu/machine.h"
-
-namespace py = pybind11;
 
 namespace fastexit {
 namespace {
@@ -29,29 +28,6 @@ constexpr int kCudaBackend = 3;
 
 std::atomic<Isa> instruction_set{cpu::best_instruction_set()};
 std::atomic<int64_t> launch_counts[std::size(kBackendNames)];
-
-// Reads through the C API, since pybind11's casters would double the cost of a small call. None
-// leaves a field at zero.
-template <class T>
-void read(PyObject* object, T& field) {
-  if (object == Py_None) return;
-  if constexpr (std::is_class_v<T>) {
-    field.fields([&](auto&... members) {
-      if (!PyTuple_Check(object) || PyTuple_GET_SIZE(object) != sizeof...(members)) {
-        throw py::type_error("expected a tuple of " + std::to_string(sizeof...(members)) +
-                             " items");
-      }
-      Py_ssize_t position = 0;
-      (read(PyTuple_GET_ITEM(object, position++), members), ...);
-    });
-  } else if constexpr (std::is_pointer_v<T>) {
-    field = static_cast<T>(PyLong_AsVoidPtr(object));
-  } else if constexpr (std::is_floating_point_v<T>) {
-    field = PyFloat_AsDouble(object);
-  } else {
-    field = static_cast<T>(PyLong_AsLongLong(object));
-  }
-}
 
 template <class Args>
 cpu::Status run_on_cpu(Isa isa, const Args& args, int threads) {
@@ -75,10 +51,9 @@ cuda::Error run_on_cuda([[maybe_unused]] const Args& args, [[maybe_unused]] int 
 
 // Returns whether a CPU kernel met a value outside its range.
 template <class Args>
-bool call_kernel(py::handle values, int device, uintptr_t context) {
-  Args args{};
-  read(values.ptr(), args);
-  if (PyErr_Occurred()) throw py::error_already_set();
+bool call_kernel(py::handle values, int device, uintptr_t context, py::handle allocate) {
+  Host host(device >= 0, allocate);
+  const Args args = host.read_arguments<Args>(values);
 
   // A CUDA launch blocks when the stream's queue is full. A short CPU call keeps the GIL, as
   // getting it back from a busy thread would take far longer than the call.
@@ -173,6 +148,6 @@ PYBIND11_MODULE(_native, module) {
   define(kernels, LossKernels{});
   define(kernels, StateKernels{});
   define(kernels, SignalKernels{});
-  define(kernels, PolicyKernels{});
-  define(kernels, RuntimeKernels{});
+  define(kernels, GateRoundKernels{});
+  define(kernels, RetireRowsKernels{});
 }

@@ -2,11 +2,13 @@
 
 from contextlib import contextmanager
 from dataclasses import dataclass
+from functools import partial
 
 import fastexit
 import pytest
 import torch
 from fastexit import _native
+from fastexit._core import torch_internals
 
 EMULATED = _native.cuda_version == "emulated"
 HAS_GPU = torch.cuda.is_available() and not EMULATED
@@ -36,6 +38,16 @@ class Backend:
         return getattr(fastexit.reference if self.name == "reference" else fastexit, op)
 
 
+def on_first_card(kernel, args, _device, _threads, allocate):
+    return kernel(args, 0, 0, allocate)
+
+
+def spoiled(empty, *outline):
+    tensor = empty(*outline)
+    tensor.untyped_storage().fill_(0xFF if tensor.dtype is not torch.int64 else 0x7F)
+    return tensor
+
+
 @contextmanager
 def activate(name):
     backend, usual = Backend(name), _native.instruction_set()
@@ -43,11 +55,14 @@ def activate(name):
         if name == "emulated":
             for key, kernel in vars(_native.kernels).copy().items():
                 if not key.startswith("_"):
-                    patch.setattr(_native.kernels, key, lambda args, *_, k=kernel: k(args, 0, 0))
+                    patch.setattr(_native.kernels, key, partial(on_first_card, kernel))
         elif name != "cuda":
             _native.set_instruction_set(name)
         before = backend.launches
-        # This also fills every fresh tensor with NaN, so an output left unwritten shows.
+        # An output left unwritten shows: fresh tensors hold NaN, from the quick allocators and, in
+        # deterministic mode, from torch's own.
+        for key in ("empty_on_cpu", "empty_on_cuda"):
+            patch.setattr(torch_internals, key, partial(spoiled, getattr(torch_internals, key)))
         torch._C._set_deterministic_algorithms(True, warn_only=True)
         try:
             yield backend

@@ -9,6 +9,7 @@ namespace fastexit {
 constexpr int kMaxRounds = 65536;
 
 enum class Tail : int { kForce, kRenormalize, kDrop };
+constexpr const char* names_of(Tail) { return "force, renormalize, drop"; }
 
 struct Gates {
   Matrix values;
@@ -20,10 +21,7 @@ struct Gates {
   int max_rounds;          // At most `rounds`.
   const int64_t* budgets;  // One more limit on each row's rounds, or null.
 
-  template <class Visit>
-  void fields(Visit visit) {
-    visit(values, rows, rounds, logits, tail, min_rounds, max_rounds, budgets);
-  }
+  FASTEXIT_FIELDS(values, rows, rounds, logits, tail, min_rounds, max_rounds, budgets)
 };
 
 // Outputs are dense, and null when they are not wanted. Floats are float64 for float64 gates and
@@ -50,12 +48,9 @@ struct HaltForward {
 
   int64_t elements() const { return gates.rows * gates.rounds; }
 
-  template <class Visit>
-  void fields(Visit visit) {
-    visit(gates, log_mass, threshold, thresholds, draws, act_eps, rounds_first, reach, mass, cdf,
-          expected_rounds, threshold_index, sample_index, act_weights, act_index, act_remainder,
-          ponder_cost);
-  }
+  FASTEXIT_FIELDS(gates, log_mass, threshold, thresholds, draws, act_eps, rounds_first, reach, mass,
+                  cdf, expected_rounds, threshold_index, sample_index, act_weights, act_index,
+                  act_remainder, ponder_cost)
 };
 
 struct HaltBackward {
@@ -74,11 +69,8 @@ struct HaltBackward {
 
   int64_t elements() const { return gates.rows * gates.rounds; }
 
-  template <class Visit>
-  void fields(Visit visit) {
-    visit(gates, log_mass, act_eps, grad_reach, grad_mass, grad_cdf, grad_act_weights,
-          grad_expected_rounds, grad_act_remainder, grad_ponder_cost, grad_gates);
-  }
+  FASTEXIT_FIELDS(gates, log_mass, act_eps, grad_reach, grad_mass, grad_cdf, grad_act_weights,
+                  grad_expected_rounds, grad_act_remainder, grad_ponder_cost, grad_gates)
 };
 
 using HaltKernels = KernelList<HaltForward, HaltBackward>;

@@ -15,10 +15,7 @@ struct Objective {
   const void* log_prior;  // One value a round, or null.
   const uint8_t* mask;    // One value a row, or null.
 
-  template <class Visit>
-  void fields(Visit visit) {
-    visit(losses, round_cost, log_mass_weight, prior_weight, log_prior, mask);
-  }
+  FASTEXIT_FIELDS(losses, round_cost, log_mass_weight, prior_weight, log_prior, mask)
 };
 
 // A CUDA tile of a forward scan has at least this many rows.
@@ -37,10 +34,14 @@ struct LossForward {
 
   int64_t elements() const { return gates.rows * gates.rounds; }
 
-  template <class Visit>
-  void fields(Visit visit) {
-    visit(gates, objective, log_prior_totals, row_losses, total, count, partial_sums);
+  template <class Host>
+  void prepare(Host& host) {
+    if (!total || !host.on_cuda) return;
+    host.reserve(partial_sums,
+                 2 * sizeof(double) * ceil_div<int64_t>(gates.rows, kRowsPerPartialSum));
   }
+
+  FASTEXIT_FIELDS(gates, objective, log_prior_totals, row_losses, total, count)
 };
 
 struct LossBackward {
@@ -53,10 +54,7 @@ struct LossBackward {
 
   int64_t elements() const { return gates.rows * gates.rounds; }
 
-  template <class Visit>
-  void fields(Visit visit) {
-    visit(gates, objective, grad_row_losses, grad_gates, grad_losses);
-  }
+  FASTEXIT_FIELDS(gates, objective, grad_row_losses, grad_gates, grad_losses)
 };
 
 using LossKernels = KernelList<LossForward, LossBackward>;

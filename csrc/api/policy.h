@@ -7,6 +7,7 @@ namespace fastexit {
 
 // What each keeps of a row: {survival}, {survival, cdf, draw} and {remainder, stop chance}.
 enum class ExitRule : int { kThreshold, kSample, kAct };
+constexpr const char* names_of(ExitRule) { return "threshold, sample, act"; }
 
 // Memory is dense and rows-first. It is made before the gates' type is known, so it is float64,
 // which holds the values of float32 arithmetic exactly too.
@@ -28,13 +29,10 @@ struct GateRound {
 
   int64_t elements() const { return rows; }
 
-  template <class Visit>
-  void fields(Visit visit) {
-    visit(rule, setting, gates, dtype, gate_stride, rows, logits, min_rounds, round_index,
-          round_indices, memory, next_memory, stop);
-  }
+  FASTEXIT_FIELDS(rule, setting, gates, dtype, gate_stride, rows, logits, min_rounds, round_index,
+                  round_indices, memory, next_memory, stop)
 };
 
-using PolicyKernels = KernelList<GateRound>;
+using GateRoundKernels = KernelList<GateRound>;
 
 }  // namespace fastexit

@@ -26,10 +26,10 @@ struct RowShape {
     return dtype == Dtype::kFloat64 ? 8 : dtype == Dtype::kFloat32 ? 4 : 2;
   }
 
-  template <class Visit>
-  void fields(Visit visit) {
-    visit(dtype, rows, middle, inner, length);
-  }
+  // Of the arithmetic's type.
+  int real_bytes() const { return dtype == Dtype::kFloat64 ? 8 : 4; }
+
+  FASTEXIT_FIELDS(dtype, rows, middle, inner, length)
 };
 
 // Strides count bytes. Null data means absent.
@@ -43,10 +43,7 @@ struct Rows {
                                      row.inner * inner_stride);
   }
 
-  template <class Visit>
-  void fields(Visit visit) {
-    visit(data, outer_stride, middle_stride, inner_stride);
-  }
+  FASTEXIT_FIELDS(data, outer_stride, middle_stride, inner_stride)
 };
 
 }  // namespace fastexit

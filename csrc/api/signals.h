@@ -1,12 +1,13 @@
 // Arguments of the kernels that compute label-free signals.
 #pragma once
 
+#include <algorithm>
+
 #include "api/rows.h"
 
 namespace fastexit {
 
 // The room that one part of a row gets for its sums, in floats of the results' type.
-// ops/signal_ops.py has it too.
 constexpr int kPartialFloats = 10;
 
 // A round's rows and the previous round's.
@@ -17,10 +18,19 @@ struct RowPairs {
   int parts;       // How many CUDA warps share a row.
   void* partials;  // Room for their sums, when they are more than one.
 
-  template <class Visit>
-  void fields(Visit visit) {
-    visit(shape, current, previous, parts, partials);
+  template <class Host>
+  void prepare(Host& host) {
+    // Rows are split until there are about this many warps: two waves on a large card.
+    constexpr int64_t kEnoughWarps = 16384, kMaxParts = 256;
+    // A split costs a second launch, which shorter rows do not earn back.
+    constexpr int64_t kLongestWholeRow = 4096, kShortestPart = 1024;
+    parts = 1;
+    if (!host.on_cuda || shape.length <= kLongestWholeRow || 2 * shape.rows > kEnoughWarps) return;
+    parts = std::min({kEnoughWarps / shape.rows, shape.length / kShortestPart, kMaxParts});
+    host.reserve(partials, shape.rows * parts * kPartialFloats * shape.real_bytes());
   }
+
+  FASTEXIT_FIELDS(shape, current, previous)
 };
 
 // Outputs are dense. Floats are float64 for float64 rows and float32 for the rest.
@@ -35,10 +45,12 @@ struct ReadoutSignals {
 
   int64_t elements() const { return rows.shape.rows * rows.shape.length; }
 
-  template <class Visit>
-  void fields(Visit visit) {
-    visit(rows, answer, confidence, margin, entropy, kl);
+  template <class Host>
+  void prepare(Host& host) {
+    rows.prepare(host);
   }
+
+  FASTEXIT_FIELDS(rows, answer, confidence, margin, entropy, kl)
 };
 
 struct StateChange {
@@ -50,10 +62,12 @@ struct StateChange {
 
   int64_t elements() const { return rows.shape.rows * rows.shape.length; }
 
-  template <class Visit>
-  void fields(Visit visit) {
-    visit(rows, distance, relative_change, cosine);
+  template <class Host>
+  void prepare(Host& host) {
+    rows.prepare(host);
   }
+
+  FASTEXIT_FIELDS(rows, distance, relative_change, cosine)
 };
 
 using SignalKernels = KernelList<ReadoutSignals, StateChange>;

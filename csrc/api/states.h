@@ -5,7 +5,7 @@
 
 namespace fastexit {
 
-// The longest list that travels in a CUDA kernel's parameters. ops/state_kernels.py has both too.
+// The longest list that travels in a CUDA kernel's parameters.
 constexpr int kShortList = 32;
 // How much of a row one CUDA warp takes.
 constexpr int kStatePartBytes = 2048;
@@ -25,10 +25,13 @@ struct States {
     return reinterpret_cast<Stored*>(stacked.at<char>(row) + round * round_stride);
   }
 
-  template <class Visit>
-  void fields(Visit visit) {
-    visit(stacked, round_stride, list, device_list);
+  template <class Host>
+  void prepare(Host& host, int rounds) {
+    if (host.on_cuda && list && rounds > kShortList)
+      host.reserve(device_list, rounds * sizeof(Rows));
   }
+
+  FASTEXIT_FIELDS(stacked, round_stride, list)
 };
 
 // Weights, and their gradient, are float64 for float64 states and float32 for the rest.
@@ -38,10 +41,7 @@ struct Mix {
   Matrix weights;
   bool interpolate;
 
-  template <class Visit>
-  void fields(Visit visit) {
-    visit(shape, rounds, weights, interpolate);
-  }
+  FASTEXIT_FIELDS(shape, rounds, weights, interpolate)
 };
 
 struct MixForward {
@@ -52,10 +52,12 @@ struct MixForward {
 
   int64_t elements() const { return mix.shape.rows * mix.shape.length * mix.rounds; }
 
-  template <class Visit>
-  void fields(Visit visit) {
-    visit(mix, states, mixed);
+  template <class Host>
+  void prepare(Host& host) {
+    states.prepare(host, mix.rounds);
   }
+
+  FASTEXIT_FIELDS(mix, states, mixed)
 };
 
 // Either gradient may be absent.
@@ -70,10 +72,17 @@ struct MixBackward {
 
   int64_t elements() const { return mix.shape.rows * mix.shape.length * mix.rounds; }
 
-  template <class Visit>
-  void fields(Visit visit) {
-    visit(mix, states, grad_mixed, grad_states, grad_weights, partial_dots);
+  template <class Host>
+  void prepare(Host& host) {
+    states.prepare(host, mix.rounds);
+    grad_states.prepare(host, mix.rounds);
+    if (!grad_weights.data) return;
+    const RowShape& shape = mix.shape;
+    const int64_t parts = ceil_div<int64_t>(shape.length * shape.item_bytes(), kStatePartBytes);
+    host.reserve(partial_dots, shape.rows * parts * mix.rounds * shape.real_bytes());
   }
+
+  FASTEXIT_FIELDS(mix, states, grad_mixed, grad_states, grad_weights)
 };
 
 // Copies each row's chosen round to `selected`. The backward pass copies the other way, and zeroes
@@ -89,10 +98,12 @@ struct SelectStates {
 
   int64_t elements() const { return shape.rows * shape.length * (backward ? rounds : 1); }
 
-  template <class Visit>
-  void fields(Visit visit) {
-    visit(shape, rounds, index, states, selected, backward);
+  template <class Host>
+  void prepare(Host& host) {
+    states.prepare(host, rounds);
   }
+
+  FASTEXIT_FIELDS(shape, rounds, index, states, selected, backward)
 };
 
 using StateKernels = KernelList<MixForward, MixBackward, SelectStates>;

@@ -1,5 +1,4 @@
-// What every op's arguments are made of. A struct that Python fills lists its members in
-// `fields`, in the order of the tuple that Python passes.
+// What every op's arguments are made of. Python gives a struct as a dict, and an enum by name.
 #pragma once
 
 #include <cstdint>
@@ -11,9 +10,17 @@
 #endif
 #define FASTEXIT_INLINE_LAMBDA __attribute__((always_inline))
 
+// The members that Python gives. Its dict must have these keys and no others.
+#define FASTEXIT_FIELDS(...)          \
+  template <class Visit>              \
+  void fields(Visit visit) {          \
+    visit(#__VA_ARGS__, __VA_ARGS__); \
+  }
+
 namespace fastexit {
 
 enum class Dtype : int { kFloat16, kBFloat16, kFloat32, kFloat64 };
+constexpr const char* names_of(Dtype) { return "float16, bfloat16, float32, float64"; }
 
 // A [rows, rounds] array. Strides count elements. Null data means absent.
 struct Matrix {
@@ -22,10 +29,7 @@ struct Matrix {
   int64_t row_stride;
   int64_t round_stride;
 
-  template <class Visit>
-  void fields(Visit visit) {
-    visit(data, dtype, row_stride, round_stride);
-  }
+  FASTEXIT_FIELDS(data, dtype, row_stride, round_stride)
 };
 
 // One float32 or float64 value a row. Null data means absent.
@@ -34,14 +38,12 @@ struct Column {
   Dtype dtype;
   int64_t stride;
 
-  template <class Visit>
-  void fields(Visit visit) {
-    visit(data, dtype, stride);
-  }
+  FASTEXIT_FIELDS(data, dtype, stride)
 };
 
-// An op family's argument structs. Each has `fields`, a `kName` for its Python function, and an
-// `elements()` that says roughly how much work a call is.
+// An op family's argument structs. Each has a `kName` for its Python function, and an `elements()`
+// that says roughly how much work a call is. One that needs scratch memory has `prepare(host)`,
+// which runs before the launch and may ask `host.on_cuda` and call `host.reserve(pointer, bytes)`.
 template <class... Args>
 struct KernelList {};
 

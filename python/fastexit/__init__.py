@@ -5,7 +5,7 @@ from fastexit._core.results import ActResult, HaltResult, ReadoutSignals, StateC
 from fastexit._core.signals import Signals
 from fastexit.evaluation import Recording, calibrate, compare, evaluate, record, sweep
 from fastexit.ops.build import build_info
-from fastexit.ops.halting import act, exit_mass, halt, sample_exit, threshold_exit
+from fastexit.ops.halt import act, exit_mass, halt, sample_exit, threshold_exit
 from fastexit.ops.signals import readout_signals, state_change
 from fastexit.ops.states import interpolate_states, mix_states, select_states
 from fastexit.runtime import (

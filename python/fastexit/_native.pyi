@@ -1,7 +1,12 @@
-from typing import Protocol
+from collections.abc import Callable
+from typing import Any, Protocol
+
+from torch import Tensor
 
 class Kernel(Protocol):
-    def __call__(self, args: tuple[object, ...], device: int, context: int, /) -> bool: ...
+    def __call__(
+        self, args: dict[str, Any], device: int, context: int, allocate: Callable[[int], Tensor], /
+    ) -> bool: ...
 
 class Kernels(Protocol):
     def __getattr__(self, name: str) -> Kernel: ...

@@ -1,4 +1,4 @@
-"""The quick allocator, which the `backend` fixture's NaN-filled outputs turn off."""
+"""The quick allocator."""
 
 import fastexit as fx
 import pytest
@@ -40,32 +40,14 @@ def test_outputs_follow_inference_mode(device):
             assert {x.is_inference() for x in outputs_of(fx, gates)} == {mode}
 
 
-def test_deterministic_mode_still_fills_outputs(device):
-    torch.use_deterministic_algorithms(True)
-    try:
-        empty = allocation.empty_beside(torch.ones(1, device=device))
-        assert empty((2, 3), (1, 2), torch.float32).isnan().all()
-    finally:
-        torch.use_deterministic_algorithms(False)
-
-
 def test_only_so_many_shapes_are_remembered(device):
     asked = []
 
-    def allocate(like, variant):
+    def describe(like, variant):
         asked.append(variant)
-        return [torch.empty_like(like)]
+        return like.shape
 
-    quick, like = allocation.remembering(allocate), torch.ones(1, device=device)
+    quick, like = allocation.by_layout(describe), torch.ones(1, device=device)
     for variant in (0, 0, *range(1, 2000), 0):
         quick(like, variant)
     assert asked == [*range(2000), 0]
-
-
-@torch.no_grad()
-def test_the_loop_moves_rows_into_it(device):
-    gates, policy = torch.randn(70, 6, device=device), fx.policies.CdfThreshold(0.8)
-    state = gates, torch.randn(70, 1, 3, device=device), torch.ones(70, 0, 2, device=device)
-    run = fx.run_adaptive(lambda s, k: (s, fx.Signals(gate_logits=s[0][:, k])), state, policy, 6)
-    assert_close(run.state, state, rtol=0, atol=0)
-    assert run.index.equal(fx.threshold_exit(logits=gates, threshold=0.8))

@@ -6,6 +6,7 @@ import fastexit as fx
 import pytest
 import torch
 from fastexit import policies
+from fastexit.ops import registry
 from torch.testing import assert_close
 from torch.utils._python_dispatch import TorchDispatchMode
 
@@ -250,6 +251,7 @@ def test_a_state_that_changes_is_refused(change, message, shapes, grad):
         ({"policy": 0.5}, TypeError, "must be a policy"),
         ({"policy": policies.MostConfident()}, TypeError, "cannot run live"),
         ({"max_rounds": 0}, ValueError, "at least 1"),
+        ({"max_rounds": 10**9}, ValueError, "at most 65536, got 1000000000"),
         ({"max_rounds": 2.0}, TypeError, "integer"),
         ({"mix": lambda s: s}, TypeError, "policies.Act"),
         ({"group": True}, TypeError, "process group"),
@@ -271,7 +273,7 @@ class Marked(torch.Tensor):
 
 class Watch(TorchDispatchMode):
     def __torch_dispatch__(self, op, types, args=(), kwargs=None):
-        self.seen = getattr(self, "seen", set()) | {str(op)}
+        self.seen = getattr(self, "seen", set()) | {op.name()}
         return op(*args, **kwargs or {})
 
 
@@ -282,7 +284,7 @@ class Watch(TorchDispatchMode):
 )
 @pytest.mark.parametrize("field", ["gate_probs", "gate_logits"])
 @torch.no_grad()
-def test_the_dispatcher_is_skipped_only_when_it_is_idle(backend, policy, field):
+def test_the_ops_are_skipped_only_when_the_dispatcher_is_idle(backend, policy, field, monkeypatch):
     gates = torch.rand(70, ROUNDS, device=backend.device)
     gates = (gates if field == "gate_probs" else gates.logit()).bfloat16()
 
@@ -292,15 +294,14 @@ def test_the_dispatcher_is_skipped_only_when_it_is_idle(backend, policy, field):
             lambda s, k: (s, fx.Signals(**{field: s[:, k]})), gates, policy, ROUNDS
         )
 
-    with torch.profiler.profile() as profile:
-        direct = run()
     with Watch() as watch:
-        watched = run()
+        found = run()
     torch.manual_seed(1)
-    assert direct.index.equal(policy.decide(fx.Signals(**{field: gates})))
-    assert direct.index.equal(watched.index) and direct.state.equal(gates)
-    assert not any("fastexit" in event.name for event in profile.events())
-    assert sum("fastexit" in name for name in watch.seen) == 2
+    assert found.index.equal(policy.decide(fx.Signals(**{field: gates})))
+    monkeypatch.delattr(registry._Op, "route")
+    assert_close(vars(run()), vars(found), rtol=0, atol=0)
+    assert found.state.equal(gates)
+    assert sum(name.startswith("fastexit::") for name in watch.seen) == 2
 
 
 @pytest.mark.parametrize(

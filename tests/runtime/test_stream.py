@@ -50,7 +50,7 @@ def test_rows_are_at_their_own_rounds(backend):
 @pytest.mark.parametrize("shapes", ["compact", "masked"])
 @pytest.mark.parametrize("form", ["plain", "strided", "negated"])
 def test_random_streams(backend, form, shapes):
-    """Only plain inputs are admitted by the kernel."""
+    """The kernel must read the values of an input, and not its bytes."""
     forms = {
         "plain": torch.clone,
         "strided": lambda x: x.repeat_interleave(2)[::2],
@@ -102,10 +102,11 @@ def test_an_endless_stream_is_read_as_needed_in_bounded_memory():
     inputs = (read.append(1) or x for x in repeat(torch.tensor([0, 3, 1])))
     runs = fx.stream_adaptive(countdown, inputs, BELOW_ONE, 4, batch_size=4)
     with torch.profiler.profile(profile_memory=True) as profile:
-        for run in islice(runs, 100):
+        for run in islice(runs, 400):
             assert run.index.tolist() == [0, 3, 1] and torch.is_grad_enabled()
-    assert len(read) < 105
-    assert 0 < max(event.self_cpu_memory_usage for event in profile.events()) < 300
+    assert len(read) < 405
+    # The rows that went through take 9,600 bytes.
+    assert 0 < max(event.self_cpu_memory_usage for event in profile.events()) < 3000
 
 
 def test_an_iterator_that_reuses_its_buffer():
@@ -152,7 +153,7 @@ def test_a_wrong_memory_is_named(policy):
 @pytest.mark.parametrize("mode", [torch.inference_mode, partial(torch.autocast, "cpu")])
 def test_a_mode_that_ends_after_the_first_result(mode):
     inputs = torch.tensor([0, 3, 2, 1, 0, 2, 3, 1, 1]).half().split([1, 2, 2, 2, 2])
-    runs = fx.stream_adaptive(countdown, inputs, BELOW_ONE, 10**30, batch_size=4, shapes="masked")
+    runs = fx.stream_adaptive(countdown, inputs, BELOW_ONE, 65536, batch_size=4, shapes="masked")
     with mode():
         first = next(runs)
     assert [run.index.tolist() for run in (first, *runs)] == [x.tolist() for x in inputs]
@@ -165,11 +166,12 @@ def test_a_mode_that_ends_after_the_first_result(mode):
         ({"inputs": [torch.ones(3), torch.ones(3).double()]}, ValueError, "keep its dtype"),
         ({"inputs": [torch.ones(3), (torch.ones(3),)]}, ValueError, "keep its structure"),
         ({"step": lambda s, k: countdown(s.double(), k)}, ValueError, "keep its dtype"),
+        ({"max_rounds": 10**9}, ValueError, "at most 65536"),
         ({"batch_size": 0}, ValueError, "batch_size"),
         ({"shapes": [4]}, ValueError, "not exceed batch_size"),
     ],
 )
 def test_bad_arguments(change, error, message):
-    args = {"step": countdown, "inputs": [torch.ones(3)], "batch_size": 2}
+    args = {"step": countdown, "inputs": [torch.ones(3)], "max_rounds": 4, "batch_size": 2}
     with pytest.raises(error, match=message):
-        list(fx.stream_adaptive(policy=BELOW_ONE, max_rounds=4, **args | change))
+        list(fx.stream_adaptive(policy=BELOW_ONE, **args | change))

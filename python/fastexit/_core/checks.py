@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from numbers import Integral, Real
+from typing import Any, cast
 
 import torch
 from torch import Tensor
@@ -58,7 +59,7 @@ def check_device(name: str, tensor: Tensor, device: torch.device) -> None:
 def check_per_row(
     name: str,
     tensor: Tensor,
-    rows: torch.Size,
+    rows: tuple[int, ...],
     device: torch.device,
     dtypes: tuple[torch.dtype, ...] = FLOAT_DTYPES,
 ) -> None:
@@ -82,13 +83,14 @@ def check_values(
     if torch.compiler.is_compiling() or get_proxy_mode() is not None:
         return
     # Outside vmap and its kin, where a check may depend on the data.
-    with torch._C._DisableFuncTorch():
-        values = torch.func.debug_unwrap(tensor).detach()
-        values = getattr(values, "_local_tensor", values)  # A DTensor's own rows.
-        if type(values) is not Tensor or values.is_meta:
-            return
-        bad = is_bad(values)
-        if bad.any():
-            position = bad.flatten().byte().argmax()
-            where = [int(k) for k in torch.unravel_index(position, bad.shape)] if bad.dim() else []
-            raise ValueError(f"{requirement}, got {values[tuple(where)].item()} at {where}{advice}")
+    values = torch.func.debug_unwrap(tensor)
+    if hasattr(values, "device_mesh"):  # A DTensor's own rows.
+        values = cast(Any, values).to_local()
+    values = values.detach()
+    if type(values) is not Tensor or values.is_meta:
+        return
+    bad = is_bad(values)
+    if bad.any():
+        position = bad.flatten().byte().argmax()
+        where = [int(k) for k in torch.unravel_index(position, bad.shape)] if bad.dim() else []
+        raise ValueError(f"{requirement}, got {values[tuple(where)].item()} at {where}{advice}")

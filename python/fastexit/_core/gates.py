@@ -24,7 +24,7 @@ MAX_ROUNDS = 65536
 
 
 class Gates(NamedTuple):
-    """Gates with their rounds axis last. Every gate op's schema starts with these fields."""
+    """Every gate op's schema starts with these fields. Rounds are last, unless a `dim` says not."""
 
     values: Tensor
     logits: bool
@@ -51,8 +51,7 @@ def parse_gates(
         raise TypeError(f"give the gates as exactly one of probs= and logits=, got {given}")
     values = as_tensor("logits", logits) if probs is None else as_tensor("probs", probs)
     if dim != -1:
-        if not -values.dim() <= as_int("dim", dim) < values.dim():
-            raise ValueError(f"dim must be an axis of the gates {list(values.shape)}, got {dim}")
+        check_rounds_axis(values, as_int("dim", dim))
         values = values.movedim(dim, -1)
     budgets = None
     if max_rounds is not None:
@@ -63,6 +62,17 @@ def parse_gates(
     return Gates(
         values, probs is None, as_int("min_rounds", min_rounds), max_rounds, budgets, validate
     )
+
+
+def check_rounds_axis(values: Tensor, dim: int) -> None:
+    if not -values.dim() <= dim < values.dim():
+        raise ValueError(f"dim must be an axis of the gates {list(values.shape)}, got {dim}")
+
+
+def row_shape(values: Tensor, dim: int) -> tuple[int, ...]:
+    sizes = list(values.shape)
+    del sizes[dim]
+    return tuple(sizes)
 
 
 def parse_threshold(threshold: float | Tensor) -> tuple[float | None, Tensor | None]:
@@ -94,19 +104,22 @@ def check_gates(
     thresholds: Tensor | None = None,
     uniform: Tensor | None = None,
     act_eps: float | None = None,
+    dim: int = -1,
 ) -> None:
     """Everything that can be checked without reading a tensor's values."""
     values, _, min_rounds, max_rounds, budgets, _ = gates
     if values.dtype not in FLOAT_DTYPES or values.layout is not torch.strided or values.is_nested:
         check_dtype(gates.name, values)
+    if dim != -1:
+        check_rounds_axis(values, dim)
     shape = values.shape
-    if not shape or not 1 <= shape[-1] <= MAX_ROUNDS:
+    if not shape or not 1 <= shape[dim] <= MAX_ROUNDS:
         raise ValueError(
             f"{gates.name} must have a rounds axis of 1 to {MAX_ROUNDS} rounds, "
-            f"got {f'{shape[-1]} rounds' if shape else 'a scalar'}"
+            f"got {f'{shape[dim]} rounds' if shape else 'a scalar'}"
         )
-    if not 1 <= min_rounds <= shape[-1]:
-        raise ValueError(f"min_rounds must be from 1 to the {shape[-1]} rounds, got {min_rounds}")
+    if not 1 <= min_rounds <= shape[dim]:
+        raise ValueError(f"min_rounds must be from 1 to the {shape[dim]} rounds, got {min_rounds}")
     if max_rounds is not None and max_rounds < 1:
         raise ValueError(f"max_rounds must be at least 1, got {max_rounds}")
     if tail != "force":
@@ -116,11 +129,11 @@ def check_gates(
     if act_eps is not None and not 0 <= act_eps < 1:
         raise ValueError(f"ACT's eps (act_eps in halt) must be in [0, 1), got {act_eps}")
     if budgets is not None:
-        check_per_row("max_rounds", budgets, shape[:-1], values.device, INTEGER_DTYPES)
+        check_per_row("max_rounds", budgets, row_shape(values, dim), values.device, INTEGER_DTYPES)
     if thresholds is not None:
-        check_per_row("threshold", thresholds, shape[:-1], values.device)
+        check_per_row("threshold", thresholds, row_shape(values, dim), values.device)
     if uniform is not None:
-        check_per_row("uniform", uniform, shape[:-1], values.device)
+        check_per_row("uniform", uniform, row_shape(values, dim), values.device)
 
 
 def is_bad_probability(values: Tensor) -> Tensor:

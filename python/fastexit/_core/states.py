@@ -29,15 +29,13 @@ class States(NamedTuple):
     """One [..., rounds, hidden] tensor when stacked, and otherwise a [..., hidden] one a round."""
     stacked: bool
 
-    @property
+    # Not properties, which torch.compile cannot trace on a named tuple in torch 2.10.
     def rounds(self) -> int:
         return self.tensors[0].shape[-2] if self.stacked else len(self.tensors)
 
-    @property
     def rows(self) -> torch.Size:
         return self.tensors[0].shape[: -2 if self.stacked else -1]
 
-    @property
     def weight_shape(self) -> tuple[int, ...]:
         shape = tuple(self.tensors[0].shape)[:-1]  # A tuple is quicker to slice.
         return shape if self.stacked else (*shape, len(self.tensors))
@@ -68,7 +66,7 @@ def parse_states(states: Tensor | Sequence[Tensor], dim: int) -> States:
         )
     _check_axes(parsed)
     if dim != -1:
-        axes = len(parsed.rows) + 1
+        axes = len(parsed.rows()) + 1
         if not -axes <= as_int("dim", dim) < axes:
             raise ValueError(
                 f"dim must be from {-axes} to {axes - 1}, as the hidden axis does not count, "
@@ -82,7 +80,7 @@ def parse_states(states: Tensor | Sequence[Tensor], dim: int) -> States:
 def parse_weights(states: States, weights: Tensor, dim: int) -> Tensor:
     """[..., rounds] in full, in the dtype of the arithmetic."""
     check_dtype("weights", as_tensor("weights", weights))
-    shape = states.weight_shape
+    shape = states.weight_shape()
     if dim != -1 and weights.dim() == len(shape):
         weights = weights.movedim(dim, -1)
     dtype = result_dtype(states.tensors[0].dtype)
@@ -103,7 +101,7 @@ def parse_weights(states: States, weights: Tensor, dim: int) -> Tensor:
 
 def parse_index(states: States, index: Tensor) -> Tensor:
     """One int64 a row, in full."""
-    rows, device = states.rows, states.tensors[0].device
+    rows, device = states.rows(), states.tensors[0].device
     check_per_row("index", as_tensor("index", index), rows, device, INTEGER_DTYPES)
     if index.dtype != torch.int64:
         index = index.long()
@@ -113,7 +111,7 @@ def parse_index(states: States, index: Tensor) -> Tensor:
 def _wrong_weights(states: States, weights: Tensor) -> ValueError:
     return ValueError(
         f"weights must have one value for each row and round of the states, shape "
-        f"{list(states.weight_shape)} with the rounds axis last, got {list(weights.shape)}"
+        f"{list(states.weight_shape())} with the rounds axis last, got {list(weights.shape)}"
     )
 
 
@@ -134,17 +132,20 @@ def check_rounds(rounds: int) -> None:
         raise ValueError(f"states must have 1 to {MAX_ROUNDS} rounds, got {rounds}")
 
 
-def check_like(name: str, tensor: Tensor, shape: Sequence[int], like: Tensor) -> None:
-    """The given shape, with the dtype and device of `like`."""
-    check_dtype(name, tensor, (like.dtype,))
-    check_device(name, tensor, like.device)
+def check_like(
+    name: str, tensor: Tensor, shape: Sequence[int], like: Tensor, dtype: torch.dtype | None = None
+) -> None:
+    """The given shape, with the device of `like` and by default its dtype."""
+    check_dtype(name, tensor, (dtype or like.dtype,))
+    if not (tensor.is_cpu and like.is_cpu):
+        check_device(name, tensor, like.device)
     if tensor.shape != shape:
         raise ValueError(f"{name} must have shape {list(shape)}, got {list(tensor.shape)}")
 
 
 def check_states(states: States) -> None:
     _check_axes(states)
-    check_rounds(states.rounds)
+    check_rounds(states.rounds())
     first = states.tensors[0]
     for place, state in enumerate(states.tensors[1:], 1):
         check_like(f"states[{place}], like states[0],", state, first.shape, first)
@@ -155,7 +156,7 @@ def check_mix(states: States, weights: Tensor) -> None:
     first = states.tensors[0]
     check_dtype("weights", weights, (result_dtype(first.dtype),))
     check_device("weights", weights, first.device)
-    if weights.shape != states.weight_shape:
+    if weights.shape != states.weight_shape():
         raise _wrong_weights(states, weights)
 
 
@@ -168,7 +169,7 @@ def check_index(index: Tensor, rows: torch.Size, device: torch.device) -> None:
 
 def check_select(states: States, index: Tensor) -> None:
     check_states(states)
-    check_index(index, states.rows, states.tensors[0].device)
+    check_index(index, states.rows(), states.tensors[0].device)
 
 
 def check_index_values(index: Tensor, rounds: int) -> None:

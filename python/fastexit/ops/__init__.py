@@ -1,1 +1,1 @@
-"""The custom ops: allocation, `torch.ops.fastexit`, fake kernels and autograd."""
+"""The custom ops. Each family has one module, and the other modules are what they share."""

@@ -2,48 +2,83 @@
 
 from collections.abc import Callable, Hashable
 from itertools import starmap
-from typing import TypeVar
+from typing import Any, TypeVar
 
 import torch
 from torch import Tensor
 
-_Variant = TypeVar("_Variant", bound=Hashable)
-# (shape, strides, dtype) -> tensor
-Empty = Callable[[tuple[int, ...], tuple[int, ...], torch.dtype], Tensor]
+from fastexit._core import torch_internals
+from fastexit.ops.build import ADVISES_HUGE_PAGES
 
-_MOST_OUTLINES = 1024
-# What torch.compile's own code allocates with. They skip the dispatcher and its argument parser.
-_empty_on_cpu: Empty = torch._C._dynamo.guards._empty_strided_cpu  # type: ignore[attr-defined]
-_empty_on_cuda: Empty = torch._C._dynamo.guards._empty_strided_cuda  # type: ignore[attr-defined]
+if ADVISES_HUGE_PAGES:
+    from fastexit import _native
+
+_Answer = TypeVar("_Answer")
+_MOST_LAYOUTS = 1024
+# Smaller buffers mostly reuse memory that the allocator has already touched.
+_HUGE_PAGE_ELEMENTS = 1 << 20
+REAL_TYPES = (Tensor, torch.nn.Parameter)
 
 
-def empty_beside(like: Tensor) -> Empty:
+def empty_beside(like: Tensor) -> torch_internals.Empty:
     """Allocates on the device of this real tensor, until the current device changes."""
-    if not torch._C._get_deterministic_algorithms():  # That mode fills new memory with NaN.
-        if like.is_cpu:
-            return _empty_on_cpu
-        if like.get_device() == torch._C._cuda_getDevice():
-            return _empty_on_cuda
-    return lambda shape, strides, dtype: like.new_empty_strided(shape, strides, dtype=dtype)
+    if like.is_cpu:
+        return torch_internals.empty_on_cpu
+    if like.is_cuda and like.get_device() == torch.cuda.current_device():
+        return torch_internals.empty_on_cuda
+    return torch_internals.public_empty(like.device)
 
 
-def remembering(
-    allocate: Callable[[Tensor, _Variant], list[Tensor]],
-) -> Callable[[Tensor, _Variant], list[Tensor]]:
-    """`allocate` for real tensors, which repeats its earlier answers' shapes, strides and dtypes.
+def by_layout(function: Callable[..., _Answer]) -> Callable[..., _Answer]:
+    """Remembers `function(tensor, *options)`, which reads only the shape, strides and dtype."""
+    answers: dict[Hashable, _Answer] = {}
 
-    Those must follow from the tensor's own and from the variant.
-    """
-    outlines: dict[Hashable, list[tuple[tuple[int, ...], tuple[int, ...], torch.dtype]]] = {}
+    def recall(tensor: Tensor, *options: Hashable) -> _Answer:
+        key = tensor.shape, tensor.stride(), tensor.dtype, options
+        if (answer := answers.get(key)) is None:
+            if len(answers) >= _MOST_LAYOUTS:
+                answers.clear()
+            answer = answers[key] = function(tensor, *options)
+        return answer
 
-    def allocate_quickly(like: Tensor, variant: _Variant) -> list[Tensor]:
-        key = like.shape, like.stride(), like.dtype, variant
-        if known := outlines.get(key):
-            return list(starmap(empty_beside(like), known))
-        outputs = allocate(like, variant)
-        if len(outlines) >= _MOST_OUTLINES:
-            outlines.clear()
-        outlines[key] = [(tuple(x.shape), x.stride(), x.dtype) for x in outputs]
+    return recall
+
+
+def quickly(allocate: Callable[..., list[Tensor]]) -> Callable[..., list[Tensor]]:
+    """Speeds up `allocate(tensor, *options)`, which must suit `by_layout`, for real tensors."""
+
+    @by_layout
+    def outline(*args: Any) -> tuple[list[Any], list[int]]:
+        outputs = allocate(*args)
+        large = [k for k, x in enumerate(outputs) if x.numel() >= _HUGE_PAGE_ELEMENTS]
+        return [(tuple(x.shape), x.stride(), x.dtype) for x in outputs], large
+
+    def allocate_quickly(like: Tensor, *options: Hashable) -> list[Tensor]:
+        if type(like) not in REAL_TYPES:
+            return allocate(like, *options)
+        outlines, large = outline(like, *options)
+        outputs = list(starmap(empty_beside(like), outlines))
+        if large and ADVISES_HUGE_PAGES and like.is_cpu:
+            for k in large:
+                _native.prefer_huge_pages(outputs[k].data_ptr(), outputs[k].nbytes)
         return outputs
 
     return allocate_quickly
+
+
+def is_rounds_first(tensor: Tensor, dim: int = -1) -> bool:
+    return not tensor.movedim(dim, -1).is_contiguous() and tensor.movedim(dim, 0).is_contiguous()
+
+
+def empty_per_round(like: Tensor, dtype: torch.dtype, dim: int = -1) -> Tensor:
+    """In memory, the rounds axis `dim` comes first if it does in `like`, and otherwise last."""
+    rows = list(range(like.dim()))
+    rounds = rows.pop(dim)
+    order = [rounds, *rows] if is_rounds_first(like, dim) else [*rows, rounds]
+    # Not as a view, which autograd would not let the caller change in place.
+    return torch.empty_permuted(like.shape, order, dtype=dtype, device=like.device)
+
+
+@quickly
+def empty_gradient(like: Tensor, dim: int) -> list[Tensor]:
+    return [empty_per_round(like, like.dtype, dim)]

@@ -1,10 +1,15 @@
-"""What was built, and which instruction set is in use."""
+"""What was built, and the switches that are read at import."""
 
 import os
 from dataclasses import dataclass
+from importlib.util import find_spec
 
-from fastexit import _native
 from fastexit._core.checks import check_choice
+
+# A module that is there but does not load is an error, and not a reason to fall back.
+HAS_NATIVE = find_spec("fastexit._native") is not None
+if HAS_NATIVE:
+    from fastexit import _native
 
 
 @dataclass(frozen=True)
@@ -22,8 +27,15 @@ class BuildInfo:
     cuda_version: str | None
     """None when the CUDA kernels were not built."""
     cuda_architectures: tuple[str, ...]
+    native: bool = True
+    """False when no kernels were built, so that every op runs its reference."""
 
     def __str__(self) -> str:
+        if not self.native:
+            return (
+                f"fastexit {self.version}, without kernels (FASTEXIT_NATIVE=OFF): "
+                "every op uses the PyTorch reference"
+            )
         threads = "OpenMP threads" if self.openmp else "one thread (built without OpenMP)"
         cuda = f"{self.cuda_version}, for {', '.join(self.cuda_architectures)}"
         return (
@@ -35,6 +47,10 @@ class BuildInfo:
 
 def build_info() -> BuildInfo:
     """Says what was built and which instruction set is in use. `python -m fastexit` prints it."""
+    if not HAS_NATIVE:
+        from importlib.metadata import version
+
+        return BuildInfo(version("fastexit"), "", False, "", (), None, (), native=False)
     return BuildInfo(
         _native.version,
         _native.compiler,
@@ -46,6 +62,10 @@ def build_info() -> BuildInfo:
     )
 
 
-if _chosen := os.environ.get("FASTEXIT_INSTRUCTION_SET"):
+if HAS_NATIVE and (_chosen := os.environ.get("FASTEXIT_INSTRUCTION_SET")):
     check_choice("FASTEXIT_INSTRUCTION_SET", _chosen, tuple(_native.instruction_sets()))
     _native.set_instruction_set(_chosen)
+
+_huge_pages = os.environ.get("FASTEXIT_HUGE_PAGES", "").upper() or "ON"
+check_choice("FASTEXIT_HUGE_PAGES", _huge_pages, ("ON", "OFF"))
+ADVISES_HUGE_PAGES = HAS_NATIVE and _huge_pages == "ON"

@@ -1,24 +1,26 @@
-"""Handing tensors to the native module, which knows only pointers, sizes and strides."""
+"""Calls the native module, which knows only pointers, sizes and strides."""
 
 import warnings
-from collections.abc import Callable, Iterable
 from functools import cache
+from typing import Any
 
 import torch
 from torch import Tensor
 
-from fastexit import _native
+from fastexit._core import torch_internals
+from fastexit.ops.allocation import REAL_TYPES
+from fastexit.ops.build import HAS_NATIVE
 
-Kernel = Callable[[tuple[object, ...], int, int], bool]
+if HAS_NATIVE:
+    from fastexit import _native
 
-DTYPE_CODES = {torch.float16: 0, torch.bfloat16: 1, torch.float32: 2, torch.float64: 3}
-# Smaller buffers mostly reuse memory that the allocator has already touched.
-HUGE_PAGE_ELEMENTS = 1 << 20
+# A struct of csrc/api, by the names of its members. csrc/arguments.h says what they may be.
+Struct = dict[str, Any]
 
 
 @cache
 def cuda_kernels_run_on(index: int) -> bool:
-    if torch.version.hip:
+    if torch.version.hip or not HAS_NATIVE:
         return False
     with torch.cuda.device(index):
         problem = _native.cuda_problem(index)
@@ -35,47 +37,47 @@ def cuda_kernels_run_on(index: int) -> bool:
 
 
 def has_kernels(tensor: Tensor) -> bool:
-    if tensor.is_cpu:
-        return True
     if tensor.is_cuda:
         # Fake CUDA tensors may be traced on a machine that has no card to ask.
-        return not torch.cuda.is_available() or cuda_kernels_run_on(tensor.get_device())
-    return tensor.is_meta
+        return cuda_kernels_run_on(tensor.get_device()) if torch.cuda.is_available() else HAS_NATIVE
+    return HAS_NATIVE and (tensor.is_cpu or tensor.is_meta)
 
 
-def launch(kernel: Kernel, args: tuple[object, ...], like: Tensor) -> bool:
+def are_plain(tensors: list[Tensor]) -> bool:
+    """Whether each tensor's values are the bytes at its address.
+
+    Not so for a subclass, a lazily negated view, or a gradient of zeros that has no memory.
+    """
+    try:
+        for x in tensors:
+            if type(x) not in REAL_TYPES or x.is_neg() or x.is_conj() or not x.data_ptr():
+                return False
+    except RuntimeError:  # A sparse or batched tensor has no address.
+        return False
+    return True
+
+
+def may_launch_directly(like: Tensor) -> bool:
+    """Whether, for plain tensors beside `like`, an op would do nothing but check and launch."""
+    is_idle = not torch.is_grad_enabled() and torch_internals.dispatcher_is_idle()
+    return is_idle and are_plain([like]) and has_kernels(like)
+
+
+def _cpu_scratch(size: int) -> Tensor:
+    return torch_internals.empty_on_cpu((size,), (1,), torch.uint8)
+
+
+def _cuda_scratch(size: int) -> Tensor:
+    return torch_internals.empty_on_cuda((size,), (1,), torch.uint8)
+
+
+def launch(name: str, args: Struct, like: Tensor) -> bool:
     """Runs on the device of `like`. Returns whether a CPU kernel met a value out of range."""
+    kernel: _native.Kernel = getattr(_native.kernels, name)
     if like.is_cpu:
-        return kernel(args, -1, torch.get_num_threads())
+        return kernel(args, -1, torch.get_num_threads(), _cpu_scratch)
     index = like.get_device()
-    # The public Stream object costs more than the rest of a small call.
-    stream = torch._C._cuda_getCurrentRawStream(index)
-    if index == torch._C._cuda_getDevice():
-        return kernel(args, index, stream)
-    with torch.cuda.device(index):
-        return kernel(args, index, stream)
-
-
-def prefer_huge_pages(outputs: Iterable[Tensor | None]) -> None:
-    """For dense outputs that have not been written yet."""
-    for output in outputs:
-        if output is not None and output.is_cpu and output.numel() >= HUGE_PAGE_ELEMENTS:
-            _native.prefer_huge_pages(output.data_ptr(), output.nbytes)
-
-
-def address(tensor: Tensor | None) -> int | None:
-    return None if tensor is None else tensor.data_ptr()
-
-
-def as_column(tensor: Tensor, rows: torch.Size) -> Tensor:
-    """One float32 or float64 value a row."""
-    if tensor.itemsize < 4:
-        tensor = tensor.float()
-    return tensor.expand(rows).reshape(-1)
-
-
-def column_args(column: Tensor | None) -> tuple[int, ...] | None:
-    """The native `Column`."""
-    if column is None:
-        return None
-    return column.data_ptr(), DTYPE_CODES[column.dtype], *column.stride()
+    if index != torch.cuda.current_device():
+        with torch.cuda.device(index):
+            return launch(name, args, like)
+    return kernel(args, index, torch_internals.current_stream(index), _cuda_scratch)

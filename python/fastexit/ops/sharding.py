@@ -9,7 +9,8 @@ from typing import Any
 import torch
 import torch.distributed as dist
 from torch import Tensor
-from torch.utils._pytree import tree_leaves, tree_map, tree_map_only
+
+from fastexit._core.torch_internals import tree_leaves, tree_map, tree_map_only
 
 Function = Callable[..., Any]
 

@@ -1,11 +1,70 @@
-"""The public signal ops."""
+"""The signal ops. Each reduces the last axis."""
 
+from dataclasses import fields
+from functools import partial
+
+import torch
 from torch import Tensor
 
-from fastexit._core.checks import as_tensor
+from fastexit._core.checks import as_tensor, result_dtype
 from fastexit._core.results import ReadoutSignals, StateChange
-from fastexit._core.states import promote
-from fastexit.ops import signal_ops
+from fastexit._core.states import check_readouts, check_state_pair, promote
+from fastexit.ops.allocation import quickly
+from fastexit.ops.launch import Struct, launch
+from fastexit.ops.registry import define_op
+from fastexit.ops.row_layout import lay_out
+from fastexit.reference import signals as reference
+
+
+@quickly
+def _empty_outputs(like: Tensor, integers: int, floats: int) -> list[Tensor]:
+    dtypes = [torch.int64] * integers + [result_dtype(like.dtype)] * floats
+    return [like.new_empty(like.shape[:-1], dtype=dtype) for dtype in dtypes]
+
+
+def _allocate_readout(logits: Tensor, previous: Tensor | None) -> list[Tensor]:
+    check_readouts(logits, previous)
+    return _empty_outputs(logits, 1, 3 if previous is None else 4)
+
+
+def _allocate_change(state: Tensor, previous: Tensor) -> list[Tensor]:
+    check_state_pair(state, previous)
+    return _empty_outputs(state, 0, 3)
+
+
+def _fill(
+    kernel: str, names: list[str], outputs: list[Tensor], current: Tensor, previous: Tensor | None
+) -> None:
+    if not current.numel():
+        return
+    shape, rows = lay_out(outputs[0].shape, [current] if previous is None else [current, previous])
+    args: Struct = dict(zip(names, [*outputs, None], strict=False))  # There may be no kl.
+    args["rows"] = {
+        "shape": shape,
+        "current": rows[0],
+        "previous": None if previous is None else rows[1],
+    }
+    launch(kernel, args, current)
+
+
+def _as_list(result: object) -> list[Tensor]:
+    return [value for value in vars(result).values() if value is not None]
+
+
+_readout_op = define_op(
+    "readout_signals(Tensor logits, Tensor? previous) -> Tensor[]",
+    allocate=_allocate_readout,
+    fill=partial(_fill, "readout_signals", [field.name for field in fields(ReadoutSignals)]),
+    reference=lambda *args: _as_list(reference.readout_signals(*args)),
+    inner_axes=lambda *_: 1,
+)
+_change_op = define_op(
+    "state_change(Tensor state, Tensor previous) -> Tensor[]",
+    allocate=_allocate_change,
+    fill=partial(_fill, "state_change", [field.name for field in fields(StateChange)]),
+    reference=lambda *args: _as_list(reference.state_change(*args)),
+    inner_axes=lambda *_: 1,
+)
 
 
 def readout_signals(logits: Tensor, previous: Tensor | None = None) -> ReadoutSignals:
@@ -28,7 +87,7 @@ def readout_signals(logits: Tensor, previous: Tensor | None = None) -> ReadoutSi
     """
     if previous is not None:
         logits, previous = promote("logits", logits, previous)
-    return ReadoutSignals(*signal_ops.readout_signals(as_tensor("logits", logits), previous))
+    return ReadoutSignals(*_readout_op(as_tensor("logits", logits), previous))
 
 
 def state_change(state: Tensor, previous: Tensor) -> StateChange:
@@ -42,4 +101,4 @@ def state_change(state: Tensor, previous: Tensor) -> StateChange:
     >>> result.distance, result.relative_change, result.cosine
     (tensor(4.), tensor(0.8000), tensor(0.6000))
     """
-    return StateChange(*signal_ops.state_change(*promote("state", state, previous)))
+    return StateChange(*_change_op(*promote("state", state, previous)))

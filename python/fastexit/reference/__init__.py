@@ -1,6 +1,6 @@
 """Every op in plain PyTorch, with the same signature: what the kernels are checked against."""
 
-from fastexit.reference.halting import act, exit_mass, halt, sample_exit, threshold_exit
+from fastexit.reference.halt import act, exit_mass, halt, sample_exit, threshold_exit
 from fastexit.reference.objective import expected_loss
 from fastexit.reference.signals import readout_signals, state_change
 from fastexit.reference.states import interpolate_states, mix_states, select_states

@@ -33,8 +33,8 @@ def mix(states: States, weights: Tensor, interpolate: bool) -> Tensor:
 def select(states: States, index: Tensor, validate: bool) -> Tensor:
     check_select(states, index)
     if validate or index.is_cpu:
-        check_index_values(index, states.rounds)
-    index = index.clamp(max=states.rounds - 1).unsqueeze(-1)
+        check_index_values(index, states.rounds())
+    index = index.clamp(max=states.rounds() - 1).unsqueeze(-1)
     selected = torch.zeros_like(index, dtype=states.tensors[0].dtype)
     for k, state in enumerate(states.each_round()):
         selected = torch.where(index == k, state, selected)

@@ -6,6 +6,7 @@ from typing import Literal
 import torch
 
 from fastexit._core.checks import FLOAT_DTYPES, as_int
+from fastexit._core.gates import MAX_ROUNDS
 
 Shapes = Literal["compact", "masked"] | Sequence[int]
 
@@ -15,6 +16,13 @@ def as_count(name: str, value: object, least: int = 1) -> int:
     if count < least:
         raise ValueError(f"{name} must be at least {least}, got {count}")
     return count
+
+
+def as_rounds(name: str, value: object) -> int:
+    rounds = as_count(name, value)
+    if rounds > MAX_ROUNDS:
+        raise ValueError(f"{name} must be at most {MAX_ROUNDS}, got {rounds}")
+    return rounds
 
 
 def check_float_dtype(dtype: object) -> None:

@@ -3,10 +3,8 @@
 import torch
 from torch import Tensor
 
-from fastexit.ops.direct import are_plain
-from fastexit.ops.rows import RowMover, retire_rows
-from fastexit.reference import rows as reference
-from fastexit.runtime.layout import check_like, check_rows
+from fastexit.ops.retire_rows import RowMover
+from fastexit.runtime.layout import check_rows
 from fastexit.runtime.rounds import AdaptiveResult, Rounds
 
 # Up to here, counting in Python is quicker than one more op.
@@ -22,7 +20,6 @@ class Batch:
         # Neither is made when all rows exit together, as a batch of one always does.
         self._slots: Tensor | None = None
         self._finished: list[Tensor] = []
-        self._mover: RowMover | None = None
 
     def pad(self, size: int) -> None:
         """Before the first round: adds idle copies of row 0."""
@@ -44,51 +41,38 @@ class Batch:
 
     def retire(self, stop: Tensor | None, exits: int, size: int, round_index: int) -> None:
         """Stores the results of the `exits` rows that stop, and leaves a batch of `size` rows."""
-        tensors = self._rounds.outputs()
-        if not self._finished:
-            self._prepare(tensors)
         if size == self.size:
-            self._move(tensors, stop, -1, round_index)
+            self._move(stop, -1, round_index)
         else:
-            tensors += self._rounds.remembered()
-            self._rounds.replace(self._move(tensors, stop, size, round_index))
+            self._rounds.replace(self._move(stop, size, round_index))
         self.size, self.live = size, self.live - exits
 
     def finish(self, round_index: int) -> AdaptiveResult:
         """Every row that is still live exits."""
-        tensors = self._rounds.outputs()
         if self._slots is None:
-            check_rows("the state", tensors, self.size, self._device)
+            check_rows("the state", outputs := self._rounds.outputs(), self.size, self._device)
             index = torch.full((self.size,), round_index, device=self._device)
-            return self._rounds.result(tensors, index)
+            return self._rounds.result(outputs, index)
         # With no live row, this still ties the rounds that were run for other ranks into the
         # graph, so that every rank's backward pass meets the same collectives.
-        if not self._finished:
-            self._prepare(tensors)
-        self._move(tensors, None, -1, round_index)
+        self._move(None, -1, round_index)
         return self._rounds.result(self._finished, self._index)
 
-    def _prepare(self, outputs: list[Tensor]) -> None:
-        check_rows("the state", outputs, self.size, self._device)
-        if self._slots is None:
-            self._slots = torch.arange(self._rows, device=self._device)
-        self._finished = [tensor.new_empty(self._rows, *tensor.shape[1:]) for tensor in outputs]
-        self._index = self._slots.new_empty(self._rows)
-        if self._rounds.is_direct and are_plain(self._finished):
+    def _move(self, stop: Tensor | None, size: int, round_index: int) -> list[Tensor]:
+        rounds, tensors = self._rounds, self._rounds.outputs()
+        if stop is None or not self._finished:  # Otherwise `stop` holds the op to the batch's size.
+            rounds.check_state(self.size, self._device, self._finished)
+        if not self._finished:
+            if self._slots is None:
+                self._slots = torch.arange(self._rows, device=self._device)
+            self._finished = [x.new_empty(self._rows, *x.shape[1:]) for x in tensors]
+            self._index = self._slots.new_empty(self._rows)
             self._mover = RowMover(self._finished, self._slots, self._index)
-
-    def _move(
-        self, tensors: list[Tensor], stop: Tensor | None, size: int, round_index: int
-    ) -> list[Tensor]:
-        if self._mover and self.size and are_plain(tensors, stop):
-            return self._mover(tensors, stop, self.size, size, round_index)
-        assert self._slots is not None
-        check_rows("the state", tensors, self.size, self._device)
-        move = retire_rows
-        if torch.is_grad_enabled() and any(x.requires_grad for x in tensors + self._finished):
-            check_like("the state", tensors, self._finished)
-            move = reference.retire_rows
-        kept: list[Tensor] = move(
-            tensors, self._finished, self._slots, stop, size, self._index, round_index
-        )
-        return kept
+        if size >= 0:
+            tensors += rounds.remembered()
+        try:
+            return self._mover(tensors, stop, size, round_index)
+        except ValueError:  # Said again in the caller's terms.
+            rounds.check_state(self.size, self._device, self._finished)
+            rounds.check_memory(self.size, self._device, ())
+            raise

@@ -5,7 +5,8 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.utils._pytree import tree_flatten
+
+from fastexit._core.torch_internals import tree_flatten
 
 
 class Layout:

@@ -9,9 +9,10 @@ import torch.distributed as dist
 from torch import Tensor
 
 from fastexit._core.checks import as_float
-from fastexit.runtime.arguments import Shapes, as_count, as_sizes, fitting_size
+from fastexit._core.torch_internals import explain_graph_break
+from fastexit.runtime.arguments import Shapes, as_rounds, as_sizes, fitting_size
 from fastexit.runtime.batch import Batch
-from fastexit.runtime.layout import Layout, check_like, check_rows, count_rows
+from fastexit.runtime.layout import Layout, count_rows
 from fastexit.runtime.rounds import AdaptiveResult, Mix, Rounds, Step
 
 
@@ -50,13 +51,13 @@ def run_adaptive(
     (tensor([0.5000, 4.0000, 0.7500]), tensor([0, 3, 1]))
     """
     if torch.compiler.is_dynamo_compiling() and shapes != "masked":
-        torch._dynamo.graph_break(msg='only shapes="masked" lets run_adaptive be one graph')
+        explain_graph_break('only shapes="masked" lets run_adaptive be one graph')
         eagerly: Callable[..., AdaptiveResult] = torch.compiler.disable(run_adaptive)
         return eagerly(
             step, state, policy, max_rounds, mix, group, shapes=shapes, max_idle=max_idle
         )
     rounds = Rounds(step, policy, mix)
-    max_rounds, sizes = as_count("max_rounds", max_rounds), as_sizes(shapes)
+    max_rounds, sizes = as_rounds("max_rounds", max_rounds), as_sizes(shapes)
     if not 0 <= as_float("max_idle", max_idle) <= 1:
         raise ValueError(f"max_idle must be in [0, 1], got {max_idle}")
     if group is not None and not isinstance(group, dist.ProcessGroup):
@@ -66,7 +67,7 @@ def run_adaptive(
     if shapes == "masked":
         return _run_masked(rounds, rows, device, max_rounds)
 
-    rounds.go_direct(device)
+    rounds.own_memory()
     batch = Batch(rounds, rows, device)
     if sizes and rows and (size := fitting_size(sizes, rows)) > rows:
         batch.pad(size)
@@ -113,8 +114,7 @@ def _run_masked(rounds: Rounds, rows: int, device: torch.device, max_rounds: int
     for round_index in range(max_rounds):
         stop = rounds.run(rows, round_index, round_index + 1 == max_rounds)
         outputs = rounds.outputs()
-        check_rows("the state", outputs, rows, device)
-        check_like("the state", outputs, results)
+        rounds.check_state(rows, device, results)
         results = [
             torch.where(live.view(rows, *[1] * (new.dim() - 1)), new, old)
             for new, old in zip(outputs, results or outputs, strict=True)

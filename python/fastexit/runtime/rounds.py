@@ -7,13 +7,13 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.utils._pytree import tree_map_only
 
 from fastexit._core.checks import check_dtype, result_dtype
 from fastexit._core.results import pytree
 from fastexit._core.signals import Signals, read_gate
-from fastexit.ops import gate_round
-from fastexit.ops.direct import GateStepper, dispatcher_is_idle
+from fastexit._core.torch_internals import tree_map_only
+from fastexit.ops.gate_round import ACT, SAMPLE, THRESHOLD, GateStepper
+from fastexit.ops.launch import may_launch_directly
 from fastexit.ops.states import mix_states
 from fastexit.policies.base import as_policy, describe
 from fastexit.policies.gates import Act, CdfThreshold, Sampled
@@ -54,23 +54,21 @@ class Rounds:
         self.memory: Any = None
         self.mixture: list[Tensor] = []
         """The running sums, then the latest weight, which at a row's exit is its remainder."""
-        self.is_direct = False
         self._gate: GateStepper | None = None
         self._state_layout: Layout | None = None
         self._memory_layout: Layout | None = None
 
-    def go_direct(self, device: torch.device) -> None:
-        """Lets the loop's kernels skip the dispatcher, if it has nothing to do for them."""
-        self.is_direct = dispatcher_is_idle(device)
-        if not self.is_direct or self.mix is not None:
-            return
+    def own_memory(self) -> None:
+        """Nothing else holds the policy's memory, so a gate rule may update it in place."""
         policy = self.policy  # A subclass may have its own step.
-        if type(policy) is CdfThreshold:
-            self._gate = GateStepper(gate_round.THRESHOLD, policy.threshold, policy.min_rounds)
-        elif type(policy) is Sampled:
-            self._gate = GateStepper(gate_round.SAMPLE, 0.0, policy.min_rounds)
-        elif type(policy) is Act:
-            self._gate = GateStepper(gate_round.ACT, policy.eps, policy.min_rounds)
+        if type(policy) not in (CdfThreshold, Sampled, Act) or not may_launch_directly(self.memory):
+            return
+        if isinstance(policy, CdfThreshold):
+            self._gate = GateStepper(THRESHOLD, policy.threshold, policy.min_rounds)
+        elif isinstance(policy, Sampled):
+            self._gate = GateStepper(SAMPLE, 0.0, policy.min_rounds)
+        elif isinstance(policy, Act) and self.mix is None:
+            self._gate = GateStepper(ACT, policy.eps, policy.min_rounds)
 
     def run(self, rows: int, round_index: int | Tensor, is_last: bool | Tensor) -> Tensor | None:
         """Returns which rows exit. None stands for all of them."""
@@ -82,7 +80,7 @@ class Rounds:
         self.state, signals = returned
         if is_last is True and self.mix is None:
             return None
-        stop = self._gate(signals, self.memory, rows, round_index) if self._gate else None
+        stop = self._gate(signals, self.memory, round_index) if self._gate else None
         if stop is None:
             self.memory, stop = self.policy.step(self.memory, signals, round_index)
             check_stop(stop, rows)
@@ -117,21 +115,29 @@ class Rounds:
         # The first round may fill in parts of the state, so this is not the input's layout.
         if self._state_layout is None:
             self._state_layout = Layout("the state", self.state)
-        return self._state_layout.tensors(self.state) + self.mixture
+        return self.mixture + self._state_layout.tensors(self.state)
 
     def remembered(self) -> list[Tensor]:
         if self._memory_layout is None:
             self._memory_layout = Layout("the policy's memory", self.memory)
         return self._memory_layout.tensors(self.memory)
 
+    def check_state(self, rows: int, device: torch.device, earlier: Sequence[Tensor]) -> None:
+        """Against what `outputs()` gave earlier."""
+        tensors = self.outputs()[len(self.mixture) :]
+        check_rows("the state", tensors, rows, device)
+        check_like("the state", tensors, earlier[len(self.mixture) :])
+
+    def check_memory(self, rows: int, device: torch.device, earlier: Sequence[Tensor]) -> None:
+        check_rows("the policy's memory", self.remembered(), rows, device)
+        check_like("the policy's memory", self.remembered(), earlier)
+
     def replace(self, tensors: list[Tensor]) -> None:
         """Takes back `outputs() + remembered()`, with other rows."""
         assert self._state_layout is not None and self._memory_layout is not None
-        first = second = self._state_layout.count
-        self.state = self._state_layout.build(tensors[:first])
-        if self.mixture:
-            second += len(self.mixture)
-            self.mixture = tensors[first:second]
+        first = len(self.mixture)
+        second = first + self._state_layout.count
+        self.mixture, self.state = tensors[:first], self._state_layout.build(tensors[first:second])
         self.memory = self._memory_layout.build(tensors[second:])
 
     def reorder(self, sources: Tensor) -> None:
@@ -142,12 +148,12 @@ class Rounds:
 
     def result(self, outputs: Sequence[Tensor], index: Tensor) -> AdaptiveResult:
         assert self._state_layout is not None
-        count = self._state_layout.count
-        state = self._state_layout.build(outputs[:count])
+        state = self._state_layout.build(outputs[len(self.mixture) :])
         if self.mix is None:
             return AdaptiveResult(state, index)
-        sums = [x.to(dtype) for x, dtype in zip(outputs[count:-1], self._mix_dtypes, strict=True)]
-        return AdaptiveResult(state, index, self._mix_layout.build(sums), index + 1 + outputs[-1])
+        *sums, remainder = outputs[: len(self.mixture)]
+        sums = [x.to(dtype) for x, dtype in zip(sums, self._mix_dtypes, strict=True)]
+        return AdaptiveResult(state, index, self._mix_layout.build(sums), index + 1 + remainder)
 
 
 def check_stop(stop: object, rows: int) -> None:

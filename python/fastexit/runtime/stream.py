@@ -9,9 +9,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from fastexit.ops.direct import are_plain
-from fastexit.ops.rows import FreshRows, RowMover, retire_rows
-from fastexit.runtime.arguments import Shapes, as_count, as_sizes, fitting_size
+from fastexit.ops.retire_rows import RowMover
+from fastexit.runtime.arguments import Shapes, as_count, as_rounds, as_sizes, fitting_size
 from fastexit.runtime.layout import Layout, check_like, check_rows, count_rows
 from fastexit.runtime.rounds import AdaptiveResult, Mix, Rounds, Step
 
@@ -60,7 +59,7 @@ def stream_adaptive(
     if shapes != "compact":
         sizes.append(batch_size)
     stream = _Stream(Rounds(step, policy, mix), iter(inputs), batch_size, sizes)
-    return stream.run(as_count("max_rounds", max_rounds))
+    return stream.run(as_rounds("max_rounds", max_rounds))
 
 
 class _Stream:
@@ -80,7 +79,6 @@ class _Stream:
         self._ends: deque[int] = deque()  # The number after each waiting input's last row.
         self._admitted = self._yielded = self._window_start = 0
         self._window: list[Tensor] = []
-        self._mover: RowMover | None = None
 
     @torch.no_grad()
     def run(self, max_rounds: int) -> Iterator[AdaptiveResult]:
@@ -99,7 +97,7 @@ class _Stream:
         rounds.state = state_layout.build(first[: state_layout.count])
         rounds.memory = memory_layout.build(first[state_layout.count :])
         rounds.settle(state_layout, memory_layout)
-        rounds.go_direct(self._device)
+        rounds.own_memory()
         round_index = torch.zeros_like(slots)
         # (the round that is their last, the number after them) for rows that came in together.
         deadlines = deque([(max_rounds - 1, self._admitted)])
@@ -130,25 +128,20 @@ class _Stream:
         the new rows' numbers."""
         assert self._layouts is not None
         rounds, start, rows = self._rounds, self._admitted, stop.shape[0]
-        outputs = [*rounds.outputs(), rounds_run]
+        outputs = [rounds_run, *rounds.outputs()]
         self._make_room(outputs, slots)
         stop = stop.clone()  # The iterator may run the same policy, which may reuse its buffer.
         inputs, offset = self._take(self._batch_size - kept)
         arrived = range(start, self._admitted)
-        tensors, size = outputs + rounds.remembered(), self._size_for(kept + len(arrived))
-        split = self._layouts[0].count
-        sources = [*inputs[:split], *[None] * (len(outputs) - split), *inputs[split:]]
-        fresh = FreshRows(sources, offset, len(arrived), start - self._window_start)
-        if self._mover and rows and are_plain(tensors + inputs, stop):
-            tensors = self._mover(tensors, stop, rows, size, 0, fresh)
-        else:
-            check_rows("the state", outputs, rows, self._device)
-            check_like("the state", tensors[:split], inputs)
-            check_like("the policy's memory", tensors[len(outputs) :], inputs[split:])
-            tensors = retire_rows(tensors, self._window, slots, stop, size, None, 0)
-            _admit(fresh, tensors, slots, kept)
-        round_index = tensors.pop(len(outputs) - 1)
-        rounds.replace(tensors)
+        live, size = outputs + rounds.remembered(), self._size_for(kept + len(arrived))
+        fresh = inputs, offset, len(arrived), start - self._window_start
+        try:
+            round_index, *batch = self._mover(live, stop, size, 0, *fresh)
+        except ValueError:  # Said again in the caller's terms.
+            rounds.check_state(rows, self._device, rounds.mixture + inputs)
+            rounds.check_memory(rows, self._device, inputs[self._layouts[0].count :])
+            raise
+        rounds.replace(batch)
         return round_index, arrived
 
     def _size_for(self, rows: int) -> int:
@@ -171,8 +164,11 @@ class _Stream:
             piece = [tensor[first : first + taken] for tensor in self._latest]
             # The iterator may write its next input over this one.
             pieces.append([tensor.clone() for tensor in piece] if rows else piece)
-        with torch._C._DisableAutocast():  # It refuses to join tensors of the other half type.
-            return [torch.cat(parts) for parts in zip(*pieces, strict=True)] or self._latest, 0
+        if len(pieces) < 2:
+            return pieces[0] if pieces else self._latest, 0
+        # Autocast refuses to join tensors of the other half type.
+        with torch.autocast(self._device.type, enabled=False):
+            return [torch.cat(parts) for parts in zip(*pieces, strict=True)], 0
 
     def _read_input(self) -> bool:
         for state in self._inputs:
@@ -199,14 +195,13 @@ class _Stream:
         old, shift = self._window, self._yielded - self._window_start
         if old and self._admitted - self._window_start <= old[0].shape[0]:
             return
-        check_rows("the state", outputs, len(outputs[-1]), self._device)
+        self._rounds.check_state(len(outputs[0]), self._device, ())
         capacity = 2 * (self._admitted - self._yielded)
         with _writable_in_any_mode():
             self._window = [like.new_empty(capacity, *like.shape[1:]) for like in old or outputs]
         for new, results in zip(self._window, old, strict=False):
             new[: results.shape[0] - shift] = results[shift:]
-        if self._rounds.is_direct and are_plain(self._window):
-            self._mover = RowMover(self._window, slots, None)
+        self._mover = RowMover(self._window, slots, None)
         slots -= shift  # Idle rows stay negative.
         self._window_start = self._yielded
 
@@ -214,13 +209,5 @@ class _Stream:
         while self._ends and self._ends[0] <= oldest_live:
             start, self._yielded = self._yielded, self._ends.popleft()
             own = slice(start - self._window_start, self._yielded - self._window_start)
-            outputs = [results[own].clone() for results in self._window[:-1]]
-            yield self._rounds.result(outputs, self._window[-1][own] - 1)
-
-
-def _admit(fresh: FreshRows, batch: list[Tensor], slots: Tensor, start: int) -> None:
-    """What `RowMover` does with fresh rows, over the padding that `retire_rows` has left."""
-    places, own = slice(start, start + fresh.rows), slice(fresh.first, fresh.first + fresh.rows)
-    for target, source in zip(batch, fresh.sources, strict=True):
-        target[places] = 0 if source is None else source[own]
-    torch.arange(fresh.first_slot, fresh.first_slot + fresh.rows, out=slots[places])
+            outputs = [results[own].clone() for results in self._window[1:]]
+            yield self._rounds.result(outputs, self._window[0][own] - 1)

@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 
-from fastexit.runtime.arguments import Shapes, as_count
+from fastexit.runtime.arguments import Shapes, as_count, as_rounds
 from fastexit.runtime.layout import Layout, count_rows
 from fastexit.runtime.loop import run_adaptive
 from fastexit.runtime.rounds import Step
@@ -74,8 +74,8 @@ def time_policy(
     if not rows:
         raise ValueError("state must have at least one row to time, got none")
     size = rows if batch_size is None else min(rows, as_count("batch_size", batch_size))
-    depth = as_count("max_rounds", max_rounds)
-    depth = depth if fixed_rounds is None else as_count("fixed_rounds", fixed_rounds)
+    depth = as_rounds("max_rounds", max_rounds)
+    depth = depth if fixed_rounds is None else as_rounds("fixed_rounds", fixed_rounds)
     repeats = as_count("repeats", repeats)
     indices = []
 

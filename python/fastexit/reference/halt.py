@@ -33,6 +33,34 @@ def checked_distribution(
     return Distribution(gates)
 
 
+def outputs_by_name(
+    wanted: tuple[str, ...],
+    gates: Gates,
+    tail: str,
+    threshold: float | Tensor | None,
+    uniform: Tensor | None,
+    act_eps: float | None,
+    log_mass: bool = False,
+) -> dict[str, Tensor]:
+    """The kernel's outputs: those that are wanted, and others that come with them."""
+    exits = checked_distribution(gates, tail, threshold, uniform, act_eps)
+    found = {}
+    if "mass" in wanted:
+        found["mass"] = exits.log_mass(tail) if log_mass else exits.mass(tail)
+    if "reach" in wanted:
+        reach = exits.reach()
+        found.update(reach=reach, cdf=exits.cdf(tail), expected_rounds=reach.sum(-1))
+    if threshold is not None:
+        found["threshold_index"] = threshold_index(exits, threshold)
+    if uniform is not None:
+        found["sample_index"] = sample_index(exits, uniform)
+    if act_eps is not None:
+        weights, index, remainder = act_outputs(exits, act_eps)
+        found.update(act_weights=weights, act_index=index, act_remainder=remainder)
+        found["ponder_cost"] = index + 1 + remainder
+    return found
+
+
 def halt(
     *,
     probs: Tensor | None = None,
@@ -49,19 +77,11 @@ def halt(
     gates = parse_gates(probs, logits, dim, min_rounds, max_rounds, validate)
     uniform = None if uniform is None else as_tensor("uniform", uniform)
     act_eps = None if act_eps is None else as_float("act_eps", act_eps)
-    exits = checked_distribution(gates, tail, threshold, uniform, act_eps)
-    reach = exits.reach()
-    weights, index, remainder = (None,) * 3 if act_eps is None else act_outputs(exits, act_eps)
+    found = outputs_by_name(("reach", "mass"), gates, tail, threshold, uniform, act_eps)
+    found.pop("ponder_cost", None)
+    axes = gates.values.dim()
     return HaltResult(
-        reach=restore_axis(reach, dim),
-        mass=restore_axis(exits.mass(tail), dim),
-        cdf=restore_axis(exits.cdf(tail), dim),
-        expected_rounds=reach.sum(-1),
-        threshold_index=None if threshold is None else threshold_index(exits, threshold),
-        sample_index=None if uniform is None else sample_index(exits, uniform),
-        act_weights=None if weights is None else restore_axis(weights, dim),
-        act_index=index,
-        act_remainder=remainder,
+        **{k: restore_axis(x, dim) if x.dim() == axes else x for k, x in found.items()}
     )
 
 

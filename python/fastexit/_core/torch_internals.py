@@ -1,0 +1,67 @@
+"""Every private name of torch that the package uses, with its reason and its public stand-in."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import DispatchKey, DispatchKeySet, Tensor
+from torch.autograd import forward_ad
+from torch.overrides import has_torch_function_unary
+
+# torch has no public pytrees. Only these know the types that users register with torch, so they
+# have no stand-in.
+from torch.utils._pytree import tree_flatten, tree_leaves, tree_map, tree_map_only
+
+__all__ = ["tree_flatten", "tree_leaves", "tree_map", "tree_map_only"]
+
+# (shape, strides, dtype) -> tensor
+Empty = Callable[[tuple[int, ...], tuple[int, ...], torch.dtype], Tensor]
+
+
+def _find(path: str) -> Any:
+    found: Any = torch
+    for name in path.split("."):
+        found = getattr(found, name, None)
+    return found
+
+
+def public_empty(device: torch.device | str) -> Empty:
+    return lambda shape, steps, dtype: torch.empty_strided(shape, steps, dtype=dtype, device=device)
+
+
+# What torch.compile's own code allocates with, on the current device. They skip the argument parser
+# and the dispatcher, which for the eight outputs of a decode-size `halt` add half to the call.
+empty_on_cpu: Empty = _find("_C._dynamo.guards._empty_strided_cpu") or public_empty("cpu")
+empty_on_cuda: Empty = _find("_C._dynamo.guards._empty_strided_cuda") or public_empty("cuda")
+
+# What torch.compile's own code launches with. The public call makes a Stream object each time.
+current_stream: Callable[[int], int] = _find("_C._cuda_getCurrentRawStream") or (
+    lambda index: torch.cuda.current_stream(index).cuda_stream
+)
+
+# What the dispatcher would act on. Going through it, which is the stand-in, adds two thirds to a
+# decode-size `halt`.
+_keys_of_thread = _find("_C._dispatch_tls_local_include_set")
+_is_profiling = _find("_C._autograd._profiler_enabled")
+_CAN_TELL = None not in (
+    _keys_of_thread,
+    _is_profiling,
+    _find("autograd.forward_ad._current_level"),
+)
+_BUSY = ~DispatchKeySet(DispatchKey.BackendSelect).add(DispatchKey.ADInplaceOrView).raw_repr()
+
+
+def dispatcher_is_idle() -> bool:
+    """No mode, transform, tracer or profiler is active, and no tensor can have a tangent."""
+    return _CAN_TELL and not (
+        _keys_of_thread().raw_repr() & _BUSY
+        or has_torch_function_unary(None)
+        or _is_profiling()
+        or forward_ad._current_level >= 0
+    )
+
+
+def explain_graph_break(reason: str) -> None:
+    """While dynamo traces. Without it the graph still breaks, with torch's own message."""
+    if hasattr(torch._dynamo, "graph_break"):
+        torch._dynamo.graph_break(msg=reason)
