@@ -2,6 +2,7 @@
 # instead, with no network: make VENV= test bench
 VENV ?= .venv
 TORCH ?= torch==2.13.0
+BUILD_DIR ?= build/dev
 PYTHON := $(if $(VENV),$(VENV)/bin/python,python3)
 TOOLS := $(if $(VENV),$(VENV)/ready)
 NATIVE_SOURCES = $(shell find csrc tests -name '*.h' -o -name '*.cpp' -o -name '*.cu' -o -name '*.cuh')
@@ -9,7 +10,7 @@ NATIVE_SOURCES = $(shell find csrc tests -name '*.h' -o -name '*.cpp' -o -name '
 # One architecture keeps a development build short.
 export CUDAARCHS ?= $(if $(shell nvidia-smi -L 2>/dev/null | grep '^GPU'),native,90)
 
-.PHONY: demo studies test test-install bench lint format build gpu-check
+.PHONY: demo studies test test-python test-versions test-install bench lint format build gpu-check
 
 demo: build
 	$(PYTHON) examples/halting.py
@@ -25,9 +26,17 @@ studies: build
 	done
 	$(PYTHON) -m examples.study.summary
 
-test: build
-	$(PYTHON) -m pytest -q
+test: test-python
 	$(PYTHON) -m tests.emulation.run
+
+test-python: build
+	$(PYTHON) -m pytest -q $(TESTS)
+
+# The oldest supported torch, the newest that pip offers, and Clang, each in its own environment.
+test-versions:
+	$(MAKE) test-python VENV=build/oldest BUILD_DIR=build/oldest/native TORCH=torch==2.10.0
+	$(MAKE) test-python VENV=build/newest BUILD_DIR=build/newest/native TORCH=torch
+	CXX=clang++ FASTEXIT_CUDA=OFF $(MAKE) test-python VENV=build/clang BUILD_DIR=build/clang/native
 
 test-install: $(TOOLS)
 	TORCH='$(TORCH)' $(PYTHON) -m pytest -q -m install tests/test_install.py
@@ -51,7 +60,7 @@ format: $(TOOLS)
 	$(dir $(shell command -v $(PYTHON)))clang-format -i $(NATIVE_SOURCES)
 
 build: $(TOOLS)
-	$(PYTHON) -m pip install -q --no-build-isolation --no-deps -Cbuild-dir=build/dev -e .
+	$(PYTHON) -m pip install -q --no-build-isolation --no-deps -Cbuild-dir=$(BUILD_DIR) -e .
 
 $(VENV)/ready: pyproject.toml
 	python3 -m venv $(VENV)

@@ -1,13 +1,19 @@
 """`build_info`, and the reference standing in where there is no kernel."""
 
+import os
 import runpy
+import subprocess
+import sys
 from contextlib import nullcontext
+from pathlib import Path
 
 import fastexit as fx
 import pytest
 import torch
 from fastexit import _native
 from fastexit.ops import launch, registry
+
+ROOT = Path(__file__).parents[2]
 
 
 def test_build_info_names_the_instruction_set_in_use(capsys):
@@ -30,3 +36,67 @@ def test_without_a_kernel_the_reference_serves(monkeypatch):
     z, before = torch.zeros(3, requires_grad=True), _native.launches()
     fx.halt(logits=z).expected_rounds.backward()
     assert (z.grad.tolist(), _native.launches()) == ([-0.375, -0.125, 0], before)
+
+
+def run_python(*arguments, **environment):
+    command, options = [sys.executable, *arguments], {"text": True, "capture_output": True}
+    return subprocess.run(command, env=os.environ | environment, **options)
+
+
+def build_wheel(folder, **environment):
+    """With a compiler that is not there."""
+    options = "--wheel", "--no-isolation", "--skip-dependency-check", "--outdir", folder, ROOT
+    return run_python("-m", "build", *options, CXX=str(folder / "no-compiler"), **environment)
+
+
+def test_a_failed_build_names_the_switch(tmp_path):
+    build = build_wheel(tmp_path)
+    assert build.returncode and "FASTEXIT_NATIVE=OFF" in build.stdout + build.stderr
+
+
+WITHOUT_KERNELS = """
+import fastexit as fx, torch
+z = torch.zeros(3, 4, requires_grad=True)
+fx.losses.expected_loss(z.detach(), logits=z, round_cost=1, reduction="sum").backward()
+assert z.grad[0].tolist() == [-0.4375, -0.1875, -0.0625, 0]
+halt = torch.compile(fx.halt, fullgraph=True, backend="aot_eager")
+assert halt(logits=z, threshold=0.8).threshold_index.tolist() == [2, 2, 2]
+step = lambda state, _: (state, fx.Signals(gate_logits=state))
+gates, policy = torch.tensor([0.0, 9.0, -9.0]), fx.policies.CdfThreshold(0.8)
+for mode in (torch.enable_grad, torch.inference_mode):
+    with mode():
+        (streamed,) = fx.stream_adaptive(step, [gates], policy, 4, batch_size=2)
+        for run in (streamed, fx.run_adaptive(step, gates, policy, 4)):
+            assert run.index.tolist() == [2, 0, 3] and run.state.equal(gates)
+print(fx.build_info().native, fx.build_info())
+"""
+
+
+def test_a_wheel_without_kernels(tmp_path):
+    build = build_wheel(tmp_path, FASTEXIT_NATIVE="OFF")
+    assert not build.returncode, build.stdout + build.stderr
+    (wheel,) = tmp_path.glob("*-py3-none-any.whl")
+    # Without `site`, the development install cannot answer for the wheel.
+    path = os.pathsep.join([str(wheel), str(Path(torch.__file__).parents[1])])
+    run = run_python("-S", "-c", WITHOUT_KERNELS, PYTHONPATH=path)
+    expected = f"False fastexit {fx.__version__}, without kernels (FASTEXIT_NATIVE=OFF)"
+    assert run.stdout.startswith(expected), run.stderr
+
+
+ADVICE = """
+import fastexit as fx, torch
+sizes = []
+fx._native.prefer_huge_pages = lambda _, size: sizes.append(size)
+for rows in (64, 2**18):
+    fx.exit_mass(logits=torch.zeros(rows, 4))
+print(sizes)
+"""
+
+
+@pytest.mark.parametrize(
+    "setting, printed",
+    [("", "[4194304]"), ("off", "[]"), ("2", "FASTEXIT_HUGE_PAGES must be one of 'ON', 'OFF'")],
+)
+def test_the_huge_page_switch(setting, printed):
+    run = run_python("-c", ADVICE, FASTEXIT_HUGE_PAGES=setting)
+    assert printed in (run.stdout or run.stderr)

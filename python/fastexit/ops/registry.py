@@ -244,7 +244,11 @@ def define_op(
         dispatched = accepting_dtensors(dispatched, inner_axes, *positions)
 
     def call(*args: Any) -> Any:
-        if not torch.compiler.is_compiling() and dispatcher_is_idle():
+        if torch.compiler.is_compiling():
+            # In inference mode there is no autograd kernel to notice this.
+            if torch.compiler.is_exporting() and torch.onnx.is_in_onnx_export():
+                return op.packed_in_torch(*args)
+        elif dispatcher_is_idle():
             tensors = op.tensors_among(args)
             if are_plain(tensors):
                 return op.route(op.with_kernel, tensors, args)

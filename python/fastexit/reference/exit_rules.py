@@ -7,6 +7,11 @@ from fastexit._core.gates import is_bad_draw, is_bad_threshold
 from fastexit.reference.distribution import Distribution, sum_before
 
 
+def choose(condition: Tensor, first: Tensor, second: Tensor) -> Tensor:
+    """`where` for bool tensors, which onnxruntime lacks."""
+    return (condition & first) | (~condition & second)
+
+
 def first_round(exits: Distribution, fires: Tensor) -> Tensor:
     """The first round that fires, or else the last."""
     return torch.where(fires, exits.round, exits.last).minimum(exits.last).amin(-1)
@@ -26,7 +31,7 @@ def threshold_index(exits: Distribution, threshold: float | Tensor) -> Tensor:
     else:
         limit = gates.new_full((1,), 1 - threshold)
     survival = exits.reach() * exits.chances(gates)[1]
-    may_end = torch.where(limit == 0, gates == exits.always, gates > exits.never)
+    may_end = choose(limit == 0, gates == exits.always, gates > exits.never)
     return first_round(exits, may_end & (survival <= limit + tie_slack(exits)))
 
 
@@ -37,7 +42,7 @@ def sample_index(exits: Distribution, uniform: Tensor) -> Tensor:
     survival = exits.reach() * exits.chances(exits.forced)[1]
     # The same test twice: each form is precise at its own end of [0, 1).
     low, high = exits.cdf("force") > draw.to(dtype), survival < (1 - draw).to(dtype)
-    return first_round(exits, torch.where(draw < 0.5, low, high))
+    return first_round(exits, choose(draw < 0.5, low, high))
 
 
 def act_outputs(exits: Distribution, eps: float) -> tuple[Tensor, Tensor, Tensor]:

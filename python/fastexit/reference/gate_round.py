@@ -8,6 +8,7 @@ from torch import Tensor
 from fastexit._core.checks import result_dtype
 from fastexit._core.gates import is_bad_probability
 from fastexit.reference.distribution import minus_magnitude
+from fastexit.reference.exit_rules import choose
 
 
 class Round:
@@ -45,7 +46,7 @@ def sample_round(now: Round, memory: Tensor, _: float) -> tuple[list[Tensor], Te
     reach, cdf, draw = now.recall(memory.detach())
     survival = reach * now.stay.detach()
     cdf = (cdf + reach * now.stop.detach() + now.is_certain).clamp(max=1)
-    return [survival, cdf, draw], torch.where(draw < 0.5, cdf > draw, survival < 1 - draw)
+    return [survival, cdf, draw], choose(draw < 0.5, cdf > draw, survival < 1 - draw)
 
 
 def act_round(now: Round, memory: Tensor, eps: float) -> tuple[list[Tensor], Tensor]:
