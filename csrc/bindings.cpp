@@ -9,10 +9,10 @@
 #include <string>
 
 #include "api/backends.h"
+#include "api/gate_round.h"
 #include "api/halt.h"
 #include "api/loss.h"
-#include "api/policy.h"
-#include "api/runtime.h"
+#include "api/retire_rows.h"
 #include "api/signals.h"
 #include "api/states.h"
 #include "arguments.h"

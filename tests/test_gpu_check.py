@@ -52,7 +52,7 @@ def test_the_whole_script(tmp_path):
         "--limit=synccheck=1",
         *(f"--tests={tests}::{name}" for name in ("test_saturated_gate", "test_the_priors_tail")),
         "--tests=tests/evaluation/test_curves.py::test_counts",
-        "--tests=tests/ops/test_gate_ops_in_torch.py::test_a_side_stream_behind_a_slow_producer",
+        "--tests=tests/ops/test_halt_in_torch.py::test_a_side_stream_behind_a_slow_producer",
         OUT=str(out),
         PATH=f"{tmp_path}{os.pathsep}{os.environ['PATH']}",
         PYTHONPATH=os.pathsep.join([str(tmp_path / "site"), os.environ.get("PYTHONPATH", "")]),

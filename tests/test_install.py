@@ -57,7 +57,7 @@ def test_one_wheel_serves_every_torch(wheel, folder, torch):
     assert ("CUDA: not built" in install(folder, torch, wheel)) == (shutil.which("nvcc") is None)
     pytest_command = folder / "venv" / "bin" / "python", "-m", "pytest"
     run(*pytest_command[:2], "pip", "install", "pytest")
-    run(*pytest_command, "tests/ops/test_gate_ops_in_torch.py", "-m", "not slow", cwd=ROOT)
+    run(*pytest_command, "tests/ops/test_halt_in_torch.py", "-m", "not slow", cwd=ROOT)
 
 
 def test_a_git_url_without_nvcc(folder):

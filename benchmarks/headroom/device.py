@@ -13,7 +13,7 @@ import sys
 import traceback
 from collections import Counter
 from contextlib import contextmanager
-from functools import cache
+from functools import cache, partial
 from importlib.metadata import files
 from pathlib import Path
 from typing import NamedTuple
@@ -93,6 +93,10 @@ def _link(build: Path, library: Path) -> None:
     subprocess.run([*command, *objects, "-xc++", "-"], input=source, text=True, check=True)
 
 
+def _on_first_card(kernel, args, _device, _threads, allocate):
+    return kernel(args, 0, 0, allocate)
+
+
 class Device:
     """Takes the place of fastexit's native module, so it comes before any import of fastexit."""
 
@@ -106,7 +110,7 @@ class Device:
         ctypes.CDLL(self._library).set_launch_handler(self._handler)
         for name, kernel in vars(native.kernels).copy().items():
             if not name.startswith("_"):
-                setattr(native.kernels, name, lambda args, *_, run=kernel: run(args, 0, 0))
+                setattr(native.kernels, name, partial(_on_first_card, kernel))
         self._most_blocks, self._launches = sys.maxsize, []
 
     @contextmanager

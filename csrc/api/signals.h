@@ -3,7 +3,7 @@
 
 #include <algorithm>
 
-#include "api/rows.h"
+#include "api/row_layout.h"
 
 namespace fastexit {
 

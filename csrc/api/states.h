@@ -1,7 +1,7 @@
 // Arguments of the kernels that combine hidden states.
 #pragma once
 
-#include "api/rows.h"
+#include "api/row_layout.h"
 
 namespace fastexit {
 

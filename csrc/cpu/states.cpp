@@ -1,7 +1,7 @@
 // Mixing and selecting hidden states. Each pass reads and writes every byte at most once.
+#include "math/states.h"
 #include "cpu/parallel.h"
 #include "cpu/row_vectors.h"
-#include "math/mix.h"
 
 namespace fastexit::cpu {
 namespace {

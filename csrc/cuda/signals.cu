@@ -1,8 +1,8 @@
 // Reduces each pair of rows to a few numbers. When rows are few and long, several warps take turns
 // along each, and a second kernel merges their summaries in a fixed order.
 #include "cuda/share.cuh"
-#include "math/readout.h"
-#include "math/state_change.h"
+#include "math/signals_readout.h"
+#include "math/signals_state_change.h"
 
 namespace fastexit::cuda {
 namespace {

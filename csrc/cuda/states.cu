@@ -2,7 +2,7 @@
 // the sum, or the result's gradient, in registers.
 #include "cuda/share.cuh"
 #include "cuda/state_list.cuh"
-#include "math/mix.h"
+#include "math/states.h"
 
 namespace fastexit::cuda {
 namespace {

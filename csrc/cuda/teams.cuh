@@ -4,7 +4,7 @@
 // meet, so these kernels need no shared memory and no barrier.
 #pragma once
 
-#include "api/rows.h"
+#include "api/row_layout.h"
 #include "cuda/launch.cuh"
 
 namespace fastexit::cuda {

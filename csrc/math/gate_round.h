@@ -2,7 +2,7 @@
 // the halting kernel's, in its order, so the two choose the same round.
 #pragma once
 
-#include "api/policy.h"
+#include "api/gate_round.h"
 #include "math/exit_rules.h"
 #include "math/storage.h"
 

@@ -1,7 +1,7 @@
 // What becomes of one row of the adaptive loop's batch.
 #pragma once
 
-#include "api/runtime.h"
+#include "api/retire_rows.h"
 
 namespace fastexit {
 

@@ -1,11 +1,12 @@
 """The adaptive loop's partition and moves, against their reference."""
 
+from contextlib import nullcontext
+
 import pytest
 import torch
-from fastexit.ops.rows import FreshRows, RowMover
-from fastexit.reference import rows as reference
+from fastexit.reference import retire_rows as reference
 
-retire_rows = torch.ops.fastexit.retire_rows
+retire_rows, refill_rows = torch.ops.fastexit.retire_rows, torch.ops.fastexit.refill_rows
 
 # One for each width of copy: 1, 2, 4, 8 and 16 bytes, a wide odd row, and a row of nothing.
 KINDS = [
@@ -73,24 +74,26 @@ def test_views(backend):
     assert_matches_reference(live, 6, stop, SIZES["tight"])
 
 
-def test_the_kernel_leaves_a_slot_past_the_results_idle(backend):
-    """Only on a CPU does the op refuse it first."""
-    finished, slots = [backend.tensor([0.0, 0.0])], backend.tensor([2, 1, 2**40])
-    RowMover(finished, slots, None)([backend.tensor([5.0, 6.0, 7.0])], None, 3, -1, 0)
-    assert finished[0].tolist() == [0, 6]
+def test_a_slot_past_the_results(backend):
+    """The CPU refuses it. A CUDA kernel cannot, and leaves the row idle."""
+    live, finished = [backend.tensor([5.0, 6.0, 7.0])], [backend.tensor([0.0, 0.0])]
+    retire_rows(live, finished, backend.tensor([-1, 0, -1]), None, -1, None, 0)
+    with nullcontext() if backend.is_cuda_kernel else pytest.raises(ValueError, match="below"):
+        retire_rows(live, finished, backend.tensor([2, 1, 2**40]), None, -1, None, 0)
+    assert finished[0].tolist() == [6, 6 * backend.is_cuda_kernel]
 
 
 @pytest.mark.parametrize("count, idle", [(0, 2), (3, 0), (3, 2)])
 def test_fresh_rows_follow_those_that_go_on(backend, count, idle):
-    live, sources = make(9, backend.device), [*make(4, backend.device)]
-    live, sources = live * 2, sources + [None] * len(KINDS)
-    stop, slots = backend.tensor([True, False, True] * 3), torch.arange(9, device=backend.device)
-    mover = RowMover([torch.zeros_like(live[0])], slots, None)
-    batch = mover(live, stop, 9, 3 + count + idle, 0, FreshRows(sources, 1, count, 20))
-    for found, old, source in zip(batch, live, sources, strict=True):
-        new = torch.zeros_like(old[:count]) if source is None else source[1 : 1 + count]
-        assert found.equal(torch.cat([old[~stop], new, *[old[:1]] * idle]))
-    assert slots[: 3 + count + idle].tolist() == [1, 4, 7, *range(20, 20 + count), *[-1] * idle]
+    live, sources = make(9, backend.device) * 2, make(4, backend.device)
+    stop, size = backend.tensor([True, False, True] * 3), 3 + count + idle
+    for move in (refill_rows, reference.retire_rows):
+        slots, finished = torch.arange(9, device=backend.device), [torch.zeros_like(live[0])]
+        batch = move(live, finished, slots, stop, size, None, 0, sources, 1, count, 20)
+        for found, old, source in zip(batch, live, [None] * len(KINDS) + sources, strict=True):
+            new = torch.zeros_like(old[:count]) if source is None else source[1 : 1 + count]
+            assert found.equal(torch.cat([old[~stop], new, *[old[:1]] * idle]))
+        assert slots[:size].tolist() == [1, 4, 7, *range(20, 20 + count), *[-1] * idle]
 
 
 @pytest.mark.parametrize(
@@ -98,13 +101,21 @@ def test_fresh_rows_follow_those_that_go_on(backend, count, idle):
     [
         (torch.ones(3, 3), 4, "shape of a row"),
         (torch.ones(3, 2).half(), 4, "keep its dtype"),
+        (torch.ones(2, 2), 4, r"expected torch.float32 \[3, 2\]"),
         (torch.ones(3, 2), 3, "more rows go on"),
     ],
 )
 def test_fresh_rows_that_do_not_fit(source, size, message):
-    mover, stop = RowMover([torch.ones(4, 2)], torch.arange(4), None), torch.arange(4) < 2
+    batch = [torch.ones(4, 2)], [torch.ones(4, 2)], torch.arange(4), torch.arange(4) < 2
     with pytest.raises(ValueError, match=message):
-        mover([torch.ones(4, 2)], stop, 4, size, 0, FreshRows([source], 1, 2, 0))
+        refill_rows(*batch, size, None, 0, [source], 1, 2, 0)
+
+
+def test_gradients_follow_the_rows():
+    live, result, stop = torch.ones(3, requires_grad=True), torch.zeros(3), torch.arange(3) == 1
+    (kept,) = retire_rows([live], [result], torch.arange(3), stop, 2, None, 0)
+    (2 * result.sum() + 3 * kept.sum()).backward()
+    assert live.grad.tolist() == [3, 2, 3]
 
 
 def test_registration():
@@ -133,8 +144,8 @@ SHARED = torch.ones(5, 2)
         ({"live": [torch.ones(())]}, "rows first"),
         ({"live": [torch.ones(4, 2), torch.ones(())]}, "tensor 1"),
         ({"live": [torch.ones(4, 2), torch.ones(3)]}, "tensor 1"),
-        ({"live": [torch.ones(4, 3)]}, r"expected torch.float32 \[4, 2\]"),
-        ({"live": [torch.ones(4, 2).double()]}, "got torch.float64"),
+        ({"live": [torch.ones(4, 3)]}, r"expected torch.float32 \[4, 3\]"),
+        ({"live": [torch.ones(4, 2).double()]}, "expected torch.float64"),
         ({"finished": [torch.ones(2, 4).T]}, "contiguous"),
         ({"slots": torch.arange(3)}, "slots"),
         ({"slots": torch.arange(4).int()}, "slots"),
@@ -147,7 +158,6 @@ SHARED = torch.ones(5, 2)
         ({"slots": torch.arange(4, device="meta")}, "slots must be on cpu"),
         ({"finished": [torch.ones(4, 2, device="meta")]}, "finished must be on cpu"),
         ({"finished": [torch.ones(4, 2), torch.ones(4, 2)]}, "at most 1"),
-        ({"live": [torch.ones(4, 2, requires_grad=True)]}, "no gradient"),
         ({"live": [SHARED[1:]], "finished": [SHARED[:4]]}, "share no memory"),
         ({"live": [SHARED[:4]], "finished": [SHARED[1:]]}, "share no memory"),
         ({"size": -2}, "at least -1"),

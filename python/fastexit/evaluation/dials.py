@@ -15,7 +15,7 @@ from torch import Tensor
 from fastexit import policies
 from fastexit._core.checks import result_dtype
 from fastexit._core.signals import Signals, read_gate, recorded_like
-from fastexit.ops.halting import halt
+from fastexit.ops.halt import halt
 from fastexit.policies import Act, CdfThreshold, FixedDepth, GateAbove, Patience, Policy
 from fastexit.policies.comparisons import SignalThreshold
 from fastexit.policies.gates import gate_keywords

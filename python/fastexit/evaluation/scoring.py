@@ -19,7 +19,7 @@ from fastexit.evaluation.intervals import (
 from fastexit.evaluation.recording import Recording, as_rows
 from fastexit.evaluation.reports import Comparison, Report
 from fastexit.evaluation.shards import Extent, Group, from_every_shard
-from fastexit.ops.halting import exit_mass
+from fastexit.ops.halt import exit_mass
 from fastexit.policies import FixedDepth, Policy, Sampled
 from fastexit.policies.base import as_policy, describe
 from fastexit.policies.gates import gate_keywords

@@ -13,11 +13,11 @@ from fastexit._core.objective import (
     Reduction,
     run_objective,
 )
-from fastexit.ops import loss_ops
+from fastexit.ops.loss import expected_loss_op
 
 
 def _run_op(gates: Gates, objective: Objective, summed: bool) -> list[Tensor]:
-    outputs: list[Tensor] = loss_ops.expected_loss(*gates, *objective, summed)
+    outputs: list[Tensor] = expected_loss_op(*gates, *objective, summed)
     return outputs
 
 

@@ -27,10 +27,11 @@ from fastexit._core.objective import (
     parse_mask,
     reduced,
 )
-from fastexit.ops import gate_ops, loss_ops
+from fastexit.ops.halt import exit_mass_op
+from fastexit.ops.loss import expected_loss_op
 from fastexit.ops.sharding import accepting_dtensors
-from fastexit.reference.halting import checked_distribution
-from fastexit.reference.objective import weighted, without_masked_rows
+from fastexit.reference.halt import checked_distribution
+from fastexit.reference.loss import weighted, without_masked_rows
 
 Label = Literal["ouro", "next_round", "any_later_round"]
 
@@ -116,7 +117,7 @@ def _surrogates(*args: Any) -> list[Tensor]:
         losses = losses.gather(-1, index).squeeze(-1)
 
     gates = gates._replace(values=without_masked_rows(values, mask))
-    log_chance = gate_ops.exit_mass(*gates, tail, True).gather(-1, index).squeeze(-1)
+    log_chance = exit_mass_op(*gates, tail, True).gather(-1, index).squeeze(-1)
     if gates.validate or values.is_cpu:
         drawn = index[..., 0].where(log_chance.isneginf(), -1)
         drawn = drawn if mask is None else drawn.where(mask, -1)
@@ -125,7 +126,7 @@ def _surrogates(*args: Any) -> list[Tensor]:
     rows = weighted((regret if mask is None else regret.where(mask, 0)).detach(), log_chance)
     if entropy_weight != 0:
         entropy = Objective(torch.zeros_like(values), tail, entropy_weight, None, 0.0, 0.0, None)
-        rows = rows + loss_ops.expected_loss(*gates, *entropy, False)[0]
+        rows = rows + expected_loss_op(*gates, *entropy, False)[0]
     return masked_rows(rows, mask, summed)
 
 

@@ -6,11 +6,11 @@ from typing import TypeVar
 import torch
 import torch.distributed as dist
 from torch import Tensor
-from torch.utils._pytree import tree_leaves, tree_map_only
 
 from fastexit._core.checks import as_float
 from fastexit._core.gates import MAX_ROUNDS
 from fastexit._core.limits import as_size
+from fastexit._core.torch_internals import tree_leaves, tree_map_only
 
 State = TypeVar("State")
 

@@ -20,7 +20,7 @@ from fastexit.ops.halt import GATE_FIELDS, GATES_SCHEMA, gates_struct
 from fastexit.ops.launch import Struct, launch
 from fastexit.ops.registry import Gradients, NeedsReference, define_op
 from fastexit.ops.row_layout import as_column, as_matrix
-from fastexit.reference.objective import row_losses
+from fastexit.reference.loss import row_losses
 
 _INPUTS_SCHEMA = (
     f"{GATES_SCHEMA}, Tensor losses, str tail, float exit_entropy_weight, Tensor? prior, "

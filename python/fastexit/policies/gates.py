@@ -9,8 +9,8 @@ from torch import Tensor
 from fastexit._core.checks import as_tensor
 from fastexit._core.signals import GATE, Signals, read_gate, recorded_like
 from fastexit.ops import gate_round
-from fastexit.ops.halting import act, sample_exit, threshold_exit
-from fastexit.ops.registry import Implementation
+from fastexit.ops.halt import act, sample_exit, threshold_exit
+from fastexit.ops.registry import Function
 from fastexit.ops.sharding import is_dtensor
 from fastexit.policies.base import Adaptive, Device, check_round_index
 from fastexit.policies.json_format import savable
@@ -24,7 +24,7 @@ def gate_keywords(signals: Signals, min_rounds: int, reader: object) -> dict[str
     return {"logits" if logits else "probs": gates.detach(), "min_rounds": min(min_rounds, rounds)}
 
 
-def _new_memory(rule: int, rows: int, device: Device) -> Tensor:
+def _new_memory(rule: str, rows: int, device: Device) -> Tensor:
     """Every rule starts from a whole mass in its first slot, and nothing in the others."""
     device = torch.get_default_device() if device is None else torch.device(device)
     shape, dtype = (rows, gate_round.MEMORY_WIDTHS[rule]), gate_round.memory_dtype(device)
@@ -41,7 +41,7 @@ class GateRule(Adaptive):
 
     def _run(
         self,
-        op: Implementation,
+        op: Function,
         setting: float,
         memory: Tensor,
         signals: Signals,

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from fastexit._core.signals import GATE, Signals, read, recorded_like
-from fastexit.ops.halting import exit_mass
+from fastexit.ops.halt import exit_mass
 from fastexit.policies.base import Adaptive, Device
 from fastexit.policies.comparisons import widened
 from fastexit.policies.gates import gate_keywords

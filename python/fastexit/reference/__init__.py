@@ -1,7 +1,7 @@
 """Every op in plain PyTorch, with the same signature: what the kernels are checked against."""
 
 from fastexit.reference.halt import act, exit_mass, halt, sample_exit, threshold_exit
-from fastexit.reference.objective import expected_loss
+from fastexit.reference.loss import expected_loss
 from fastexit.reference.signals import readout_signals, state_change
 from fastexit.reference.states import interpolate_states, mix_states, select_states
 

@@ -1,4 +1,4 @@
-#include "math/state_change.h"
+#include "math/signals_state_change.h"
 
 #include "cpu/reduce_rows.h"
 #include "cpu/row_vectors.h"

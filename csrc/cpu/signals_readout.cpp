@@ -1,6 +1,6 @@
 // Signals of a readout. Memory is read once: a block is searched for its top, and then summed from
 // the L1 cache while the next one is fetched.
-#include "math/readout.h"
+#include "math/signals_readout.h"
 
 #include "cpu/reduce_rows.h"
 #include "cpu/row_vectors.h"
