@@ -3,11 +3,12 @@
 from math import inf, nan
 
 import fastexit as fx
-import onnxruntime
 import pytest
 import torch
 from torch.testing import assert_close
 from torch.utils._pytree import tree_leaves
+
+onnxruntime = pytest.importorskip("onnxruntime")  # A GPU machine may have no way to install it.
 
 
 def gate_ops(logits, states, draws):

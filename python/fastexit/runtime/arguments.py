@@ -1,28 +1,24 @@
 """Checks of the arguments that the loops, caches and routers share."""
 
 from collections.abc import Sequence
+from math import inf
 from typing import Literal
 
 import torch
 
-from fastexit._core.checks import FLOAT_DTYPES, as_int
+from fastexit._core.checks import FLOAT_DTYPES
 from fastexit._core.gates import MAX_ROUNDS
+from fastexit._core.limits import as_size
 
 Shapes = Literal["compact", "masked"] | Sequence[int]
 
 
 def as_count(name: str, value: object, least: int = 1) -> int:
-    count = as_int(name, value)
-    if count < least:
-        raise ValueError(f"{name} must be at least {least}, got {count}")
-    return count
+    return as_size(name, value, inf, least)
 
 
 def as_rounds(name: str, value: object) -> int:
-    rounds = as_count(name, value)
-    if rounds > MAX_ROUNDS:
-        raise ValueError(f"{name} must be at most {MAX_ROUNDS}, got {rounds}")
-    return rounds
+    return as_size(name, value, MAX_ROUNDS)
 
 
 def check_float_dtype(dtype: object) -> None:

@@ -9,6 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from fastexit._core.autocast import without_autocast
 from fastexit.ops.retire_rows import RowMover
 from fastexit.runtime.arguments import Shapes, as_count, as_rounds, as_sizes, fitting_size
 from fastexit.runtime.layout import Layout, check_like, check_rows, count_rows
@@ -166,8 +167,7 @@ class _Stream:
             pieces.append([tensor.clone() for tensor in piece] if rows else piece)
         if len(pieces) < 2:
             return pieces[0] if pieces else self._latest, 0
-        # Autocast refuses to join tensors of the other half type.
-        with torch.autocast(self._device.type, enabled=False):
+        with without_autocast(pieces[0][0]):
             return [torch.cat(parts) for parts in zip(*pieces, strict=True)], 0
 
     def _read_input(self) -> bool:
