@@ -37,7 +37,8 @@ struct ThresholdScreen {
   // first round in [begin, end) that exits, or the later of the two.
   template <class Lane, class V, class Read>
   FASTEXIT_INLINE bool settle(int begin, int end, Read read, V& index) const {
-    const auto [low, high] = std::is_class_v<V> ? of_vectors : of_scalars;
+    const auto bounds = std::is_class_v<V> ? of_vectors : of_scalars;
+    const auto low = bounds.low, high = bounds.high;
     V product = 1;
     auto goes_on = product < low;
     index = float(begin);
