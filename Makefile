@@ -10,7 +10,7 @@ NATIVE_SOURCES = $(shell find csrc tests -name '*.h' -o -name '*.cpp' -o -name '
 # One architecture keeps a development build short.
 export CUDAARCHS ?= $(if $(shell nvidia-smi -L 2>/dev/null | grep '^GPU'),native,90)
 
-.PHONY: demo studies test test-python test-versions test-install bench lint format build gpu-check
+.PHONY: demo studies test test-python test-versions test-install bench headroom lint format build gpu-check
 
 demo: build
 	$(PYTHON) examples/halting.py
@@ -43,6 +43,10 @@ test-install: $(TOOLS)
 
 bench: build
 	$(PYTHON) -m benchmarks $(BENCH)
+
+# Counts the instructions of the CUDA kernels for sm_90. It needs nvcc, and no GPU.
+headroom: build
+	$(PYTHON) -m benchmarks.headroom --build $(BUILD_DIR) $(BENCH)
 
 # Builds, checks and times on a machine with a GPU, in 8 minutes. CHECK=--help lists the options.
 gpu-check: $(TOOLS)
