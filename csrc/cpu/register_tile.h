@@ -93,6 +93,10 @@ struct RegisterTile {
 
   template <class AnyMatrix>
   FASTEXIT_INLINE void load(const AnyMatrix matrix, int plane, Chunk chunk) {
+    if (std::is_same_v<AnyMatrix, RealMatrix> && matrix.row_stride == 1) {
+      return each_round(matrix, [&](int i, float* at)
+                                    FASTEXIT_INLINE_LAMBDA { lane.set(plane, i, V::load(at)); });
+    }
     alignas(64) float cells[kRegisterRounds * kRows];
     with_storage_of<float>(matrix, [&](auto stored) FASTEXIT_INLINE_LAMBDA {
       FourRounds<kRows, decltype(stored)>::load(matrix, lane.first_row, cells);
@@ -104,12 +108,27 @@ struct RegisterTile {
 
   template <class AnyMatrix>
   FASTEXIT_INLINE void store(const AnyMatrix matrix, int plane, Chunk chunk) const {
+    if (std::is_same_v<AnyMatrix, RealMatrix> && matrix.row_stride == 1) {
+      return each_round(
+          matrix, [&](int i, float* at) FASTEXIT_INLINE_LAMBDA { lane.get(plane, i).store(at); });
+    }
     alignas(64) float cells[kRegisterRounds * kRows];
     each_step<Lane>(chunk.count, [&](int i) FASTEXIT_INLINE_LAMBDA {
       lane.get(plane, i).store(cells + i * kRows);
     });
     with_storage_of<float>(matrix, [&](auto stored) FASTEXIT_INLINE_LAMBDA {
       FourRounds<kRows, decltype(stored)>::store(matrix, lane.first_row, cells);
+    });
+  }
+
+ private:
+  // Floats whose rounds come first are a plane as they lie.
+  template <class Visit>
+  FASTEXIT_INLINE void each_round(const Matrix& matrix, Visit visit) const {
+    each_step<Lane>(kRegisterRounds, [&](int i) FASTEXIT_INLINE_LAMBDA {
+      float* const at = static_cast<float*>(matrix.data) + lane.first_row + i * matrix.round_stride;
+      FourRounds<kRows, float>::prefetch(at, 1);
+      visit(i, at);
     });
   }
 };

@@ -58,7 +58,7 @@ struct HaltForwardScan : GateScan<Real, kLogits> {
   FASTEXIT_INLINE void fix(int rounds, int form) {
     this->fix_plain_window(rounds);
     reach_plane = 1, cdf_plane = 2, act_plane = form ? 3 : -1;
-    finds_threshold = true, samples = form;
+    finds_threshold = true, samples &= form;
   }
 
   FASTEXIT_INLINE bool renormalizes() const {
