@@ -1,5 +1,6 @@
 """A pytest plugin: gives one of several processes its part of a stage, and reports as it goes."""
 
+import re
 from collections import Counter
 
 import pytest
@@ -8,6 +9,8 @@ from tests.gpu_check.runner import NOT_REACHED, UNFINISHED, seconds_left, tally
 
 # Every tile at its full width, and gates as a trained model gives them.
 FIRST_FILES = ("test_tiles.py", "test_trained_gates.py")
+# What a sanitizer with few seconds must not miss: stores traded by shuffles, and the widest tiles.
+FIRST_CASES = re.compile(r"test_short_rows\[\w+-[346]-logits|test_the_widest_staged_tiles")
 # For the test in hand and the interpreter's exit, at which a sanitizer gives its verdict.
 CLOSING_SECONDS = 6
 
@@ -26,12 +29,13 @@ def takes(item, name):
 
 
 def by_value(items):
-    """One case of every test comes before a second of any, but the first files come whole."""
+    """The first cases, one case of every test, the rest of the first files, and then all others."""
     seen, ranks = Counter(), {}
     for item in items:
         test = item.nodeid.partition("[")[0]
         is_ordinary = item.path.name not in FIRST_FILES
-        ranks[item] = is_ordinary and seen[test] > 0, seen[test], is_ordinary
+        turn = -1 if FIRST_CASES.search(item.nodeid) else seen[test]
+        ranks[item] = is_ordinary and turn > 0, turn, is_ordinary
         seen[test] += 1
     return sorted(items, key=ranks.get)
 
