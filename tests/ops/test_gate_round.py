@@ -92,6 +92,22 @@ def test_act_weights_carry_the_gradient(backend, kind):
     assert wanted.abs().sum() > 1
 
 
+@pytest.mark.parametrize("kind", ["probs", "logits"])
+def test_act_derivatives_that_start_from_a_zero_gradient(backend, kind):
+    """`functional.jvp` and `hvp` differentiate a backward pass of zeros."""
+    gates = torch.rand(6, 4, dtype=torch.float64, device=backend.device) * 0.3
+    gates, direction = gates if kind == "probs" else gates.logit(), torch.randn_like(gates)
+
+    def derivatives(weights):
+        _, slope = torch.autograd.functional.jvp(weights, gates, direction)
+        _, curve = torch.autograd.functional.hvp(lambda x: weights(x).square().sum(), gates, slope)
+        return slope, curve
+
+    wanted = derivatives(lambda x: fx.reference.act(**{kind: x}).weights)
+    torch.testing.assert_close(derivatives(lambda x: run_live(Act(), kind, x)[1]), wanted)
+    assert all(x.any() for x in wanted)
+
+
 def test_a_probability_out_of_range(backend):
     policy, signals = CdfThreshold(0.5), fx.Signals(gate_probs=backend.tensor([0.9, 1.5]))
     if backend.is_cuda_kernel:

@@ -127,9 +127,12 @@ def _in_torch(call: _Call) -> list[Tensor]:
 
 def _act_backward(grads: Sequence[Tensor], wanted: set[str], call: _Call) -> Gradients:
     (grad_remainder, grad_stop), now = grads[0].unbind(-1), call.as_round()
-    grad_gates = grad_stop * now.stop * now.stay if call.logits else grad_stop
-    # A gate that nothing used may be NaN.
-    grad_gates = torch.where(now.is_ignored | (grad_stop == 0), 0, grad_gates)
+    grad_gates = grad_stop
+    if call.logits:
+        # A gate that nothing used may be NaN. Elsewhere a zero gradient keeps its own derivative.
+        slope = torch.where(now.stop.isnan() & (grad_stop == 0), 0, now.stop * now.stay)
+        grad_gates = grad_stop * slope
+    grad_gates = torch.where(now.is_ignored, 0, grad_gates)
     grad_memory = torch.stack([grad_remainder, -grad_remainder], -1)
     return {"gates": grad_gates.to(call.gates.dtype), "memory": grad_memory}
 
