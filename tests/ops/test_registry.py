@@ -87,6 +87,21 @@ def test_a_missing_tensor_is_named(inputs, mode):
             op()
 
 
+def test_enable_grad_inside_inference_mode(inputs):
+    z, states = (x.requires_grad_() for x in inputs)
+    with torch.inference_mode(), torch.enable_grad():
+        weights = fx.exit_mass(logits=z)
+        mixed = fx.mix_states(states, weights)
+    assert not (weights.requires_grad or mixed.requires_grad)
+    assert mixed.equal(fx.mix_states(states, fx.exit_mass(logits=z)))
+
+
+def test_a_backward_op_says_that_it_has_no_derivative():
+    grad, index = torch.ones(2, 3, requires_grad=True), torch.tensor([0, 1])
+    with pytest.raises(NotImplementedError, match="backward cannot be differentiated"):
+        torch.ops.fastexit.select_states_backward(grad, index, 2, True, False)
+
+
 def test_another_default_device(inputs):
     expected = every_op(*inputs)
     with torch.device("meta"):

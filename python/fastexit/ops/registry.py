@@ -83,7 +83,10 @@ class _Op:
 
     def in_torch(self, *args: Any) -> list[Tensor]:
         if self.reference is None:
-            raise NeedsReference(f"fastexit::{self.name} takes plain CPU and CUDA tensors only")
+            raise NeedsReference(
+                f"fastexit::{self.name} cannot be differentiated or transformed, "
+                "and runs only where there are kernels"
+            )
         self.tensors_among(args)
         return self.reference(*self.parse(*args))
 
@@ -119,6 +122,8 @@ class _Op:
         if not has_kernels(tensors[0]):
             return self.packed_in_torch(*args)
         if not (self.backward and torch.is_grad_enabled() and any(map(_wants_grad, tensors))):
+            return run(*args)
+        if torch.is_inference_mode_enabled():  # Where `enable_grad` records nothing.
             return run(*args)
         if self.backward == "reference":
             return self.packed_in_torch(*args)
