@@ -1,5 +1,6 @@
 """`run_adaptive` against selecting from a full unroll."""
 
+import weakref
 from collections import namedtuple
 
 import fastexit as fx
@@ -122,6 +123,25 @@ def test_a_step_that_works_in_place(options):
 
     run = fx.run_adaptive(step, torch.tensor([3.5, 1.25, 2.75]), BELOW_ONE, 4, **options)
     assert run.state.tolist() == [0.5, 0.25, 0.75]
+
+
+@pytest.mark.parametrize("streamed", [False, True])
+def test_a_batch_is_freed_once_its_rows_have_moved(device, streamed):
+    earlier = []
+
+    def step(state, round_index):
+        assert not any(batch() is not None for batch in earlier)
+        state = state.clone()
+        earlier.append(weakref.ref(state))
+        return countdown(state, round_index)
+
+    exits = torch.arange(4, device=device)
+    with torch.no_grad():
+        if streamed:
+            (run,) = fx.stream_adaptive(step, [exits], BELOW_ONE, 4, batch_size=4)
+        else:
+            run = fx.run_adaptive(step, exits, BELOW_ONE, 4)
+    assert run.index.equal(exits) and len(earlier) == 4
 
 
 def test_a_named_tuple_and_a_policy_that_is_only_the_protocol():

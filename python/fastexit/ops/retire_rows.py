@@ -188,6 +188,8 @@ class RowMover:
             (tuple(x.shape)[1:], x.stride(), x.dtype, array)
             for x, array in zip(kept, self._args["arrays"], strict=False)
         ]
+        for array in self._args["arrays"]:  # Or the old batch would outlive the next round.
+            array["live"] = array["fresh"] = array["kept"] = None
         return kept
 
     def _repeat(
