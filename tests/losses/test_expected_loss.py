@@ -230,6 +230,13 @@ def test_a_prior_reaches_a_graph_without_a_copy(monkeypatch, dtype):
         objective.upload_prior(prior.requires_grad_(), cpu)
 
 
+def test_fake_cuda_gates_take_a_prior_from_the_cpu_without_a_card():
+    with torch._subclasses.FakeTensorMode():
+        z = torch.empty(5, 4, device="cuda")
+        loss = expected_loss(z, logits=z, prior=torch.ones(4) / 4, prior_weight=0.1, max_rounds=2)
+    assert (loss.shape, loss.device) == ((), z.device)
+
+
 @pytest.mark.gpu
 @pytest.mark.parametrize("place", [torch.Tensor.cpu, torch.Tensor.pin_memory, torch.Tensor.cuda])
 @pytest.mark.parametrize("budgets", [False, True])

@@ -80,8 +80,10 @@ def parse_weight(name: str, weight: float | Tensor) -> float | Tensor:
 
 
 def _is_capturing(device: torch.device) -> bool:
-    is_eager = not torch.compiler.is_compiling()
-    return is_eager and device.type == "cuda" and torch.cuda.is_current_stream_capturing()
+    if torch.compiler.is_compiling() or device.type != "cuda":
+        return False
+    # Fake CUDA tensors may be traced on a machine that has no card to ask.
+    return torch.cuda.is_available() and torch.cuda.is_current_stream_capturing()
 
 
 def upload_prior(prior: Tensor, device: torch.device) -> Tensor:
