@@ -2,6 +2,10 @@
 
 `torch.library.custom_op` would cost more per call than a small kernel does, and would lose the
 tangents of forward-mode differentiation. So each op has one autograd kernel that picks its route.
+
+A call reaches `route` straight from `define_op`'s `call` when the dispatcher is idle, and otherwise
+through `with_autograd`. Where torch leaves out autograd, it calls `below_autograd` instead.
+Every way ends in `with_kernel`, `in_torch` or `fake`.
 """
 
 import sys

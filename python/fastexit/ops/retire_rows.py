@@ -167,11 +167,13 @@ class RowMover:
     def __init__(self, finished: list[Tensor], slots: Tensor, index: Tensor | None) -> None:
         self._finished, self._slots, self._index = finished, slots, index
         self._is_direct = may_launch_directly(slots) and are_plain(finished)
+        # For each tensor of the batch: a row's shape, the strides, the dtype and its `RowArray`.
         self._kinds: list[tuple[tuple[int, ...], tuple[int, ...], torch.dtype, Struct]] = []
 
     def __call__(
         self, live: list[Tensor], stop: Tensor | None, size: int, round_index: int, *fresh: Any
     ) -> list[Tensor]:
+        """`fresh` is nothing, or the last four arguments of `refill_rows`."""
         read = [*live, *fresh[0]] if fresh else live
         is_direct = self._is_direct and are_plain(read if stop is None else [stop, *read])
         if is_direct and self._kinds:

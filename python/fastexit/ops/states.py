@@ -40,8 +40,10 @@ def _inner_axes(tensors: list[Tensor], stacked: bool, *_: object) -> int:
 
 
 def _states_struct(stacked: bool, rows: list[Struct]) -> Struct | None:
-    if not stacked or not rows:
-        return {"stacked": None, "round_stride": 0, "list": rows} if rows else None
+    if not rows:
+        return None
+    if not stacked:
+        return {"stacked": None, "round_stride": 0, "list": rows}
     tensor = rows[0]["data"]
     return {"stacked": rows[0], "round_stride": tensor.stride(-2) * tensor.itemsize, "list": None}
 
@@ -78,10 +80,8 @@ def _allocate_mix(states: States, weights: Tensor, interpolate: bool) -> list[Te
 def _fill_mix(outputs: list[Tensor], states: States, weights: Tensor, interpolate: bool) -> None:
     if outputs[0].numel():
         shape, rows = lay_out(weights.shape[:-1], states.tensors)
-        mix, described = (
-            _mix_struct(shape, weights, interpolate),
-            _states_struct(states.stacked, rows),
-        )
+        mix = _mix_struct(shape, weights, interpolate)
+        described = _states_struct(states.stacked, rows)
         launch("mix_forward", {"mix": mix, "states": described, "mixed": outputs[0]}, weights)
 
 
