@@ -9,6 +9,7 @@ import torch
 from fastexit import policies
 from fastexit.ops import registry
 from torch.testing import assert_close
+from torch.testing._internal.two_tensor import TwoTensor
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from tests.runtime.toy import POLICIES, ROUNDS, Toy, countdown, make_state, select, unroll
@@ -142,6 +143,20 @@ def test_a_batch_is_freed_once_its_rows_have_moved(device, streamed):
         else:
             run = fx.run_adaptive(step, exits, BELOW_ONE, 4)
     assert run.index.equal(exits) and len(earlier) == 4
+
+
+@pytest.mark.parametrize("streamed", [False, True])
+def test_a_state_that_wraps_two_tensors(streamed):
+    def step(state, round_index):
+        return state, countdown(state[0], round_index)[1]
+
+    exits, values = torch.tensor([0, 2, 1, 0, 3]), torch.randn(5, 2)
+    state = exits, TwoTensor(values, -values)
+    if streamed:
+        (run,) = fx.stream_adaptive(step, [state], BELOW_ONE, 4, batch_size=3)
+    else:
+        run = fx.run_adaptive(step, state, BELOW_ONE, 4)
+    assert_close([run.index, run.state[1].a, run.state[1].b], [exits, values, -values])
 
 
 def test_a_named_tuple_and_a_policy_that_is_only_the_protocol():

@@ -182,6 +182,9 @@ class RowMover:
                 return kept
         args: Any = live, self._finished, self._slots, stop, size, self._index, round_index, *fresh
         if not is_direct:
+            # A subclass that wraps several tensors would run the op on each, moving `slots` twice.
+            if any(type(x) is not Tensor and hasattr(x, "__tensor_flatten__") for x in read):
+                return _in_torch(_Move(*args))
             return list((refill_rows if fresh else retire_rows)(*args))
         kept = _allocate(move := _Move(*args))
         self._args = _struct(kept, move)
