@@ -1,5 +1,6 @@
 """`run_adaptive` against selecting from a full unroll."""
 
+import weakref
 from collections import namedtuple
 
 import fastexit as fx
@@ -8,6 +9,7 @@ import torch
 from fastexit import policies
 from fastexit.ops import registry
 from torch.testing import assert_close
+from torch.testing._internal.two_tensor import TwoTensor
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from tests.runtime.toy import POLICIES, ROUNDS, Toy, countdown, make_state, select, unroll
@@ -122,6 +124,39 @@ def test_a_step_that_works_in_place(options):
 
     run = fx.run_adaptive(step, torch.tensor([3.5, 1.25, 2.75]), BELOW_ONE, 4, **options)
     assert run.state.tolist() == [0.5, 0.25, 0.75]
+
+
+@pytest.mark.parametrize("streamed", [False, True])
+def test_a_batch_is_freed_once_its_rows_have_moved(device, streamed):
+    earlier = []
+
+    def step(state, round_index):
+        assert not any(batch() is not None for batch in earlier)
+        state = state.clone()
+        earlier.append(weakref.ref(state))
+        return countdown(state, round_index)
+
+    exits = torch.arange(4, device=device)
+    with torch.no_grad():
+        if streamed:
+            (run,) = fx.stream_adaptive(step, [exits], BELOW_ONE, 4, batch_size=4)
+        else:
+            run = fx.run_adaptive(step, exits, BELOW_ONE, 4)
+    assert run.index.equal(exits) and len(earlier) == 4
+
+
+@pytest.mark.parametrize("streamed", [False, True])
+def test_a_state_that_wraps_two_tensors(streamed):
+    def step(state, round_index):
+        return state, countdown(state[0], round_index)[1]
+
+    exits, values = torch.tensor([0, 2, 1, 0, 3]), torch.randn(5, 2)
+    state = exits, TwoTensor(values, -values)
+    if streamed:
+        (run,) = fx.stream_adaptive(step, [state], BELOW_ONE, 4, batch_size=3)
+    else:
+        run = fx.run_adaptive(step, state, BELOW_ONE, 4)
+    assert_close([run.index, run.state[1].a, run.state[1].b], [exits, values, -values])
 
 
 def test_a_named_tuple_and_a_policy_that_is_only_the_protocol():

@@ -167,11 +167,13 @@ class RowMover:
     def __init__(self, finished: list[Tensor], slots: Tensor, index: Tensor | None) -> None:
         self._finished, self._slots, self._index = finished, slots, index
         self._is_direct = may_launch_directly(slots) and are_plain(finished)
+        # For each tensor of the batch: a row's shape, the strides, the dtype and its `RowArray`.
         self._kinds: list[tuple[tuple[int, ...], tuple[int, ...], torch.dtype, Struct]] = []
 
     def __call__(
         self, live: list[Tensor], stop: Tensor | None, size: int, round_index: int, *fresh: Any
     ) -> list[Tensor]:
+        """`fresh` is nothing, or the last four arguments of `refill_rows`."""
         read = [*live, *fresh[0]] if fresh else live
         is_direct = self._is_direct and are_plain(read if stop is None else [stop, *read])
         if is_direct and self._kinds:
@@ -180,6 +182,9 @@ class RowMover:
                 return kept
         args: Any = live, self._finished, self._slots, stop, size, self._index, round_index, *fresh
         if not is_direct:
+            # A subclass that wraps several tensors would run the op on each, moving `slots` twice.
+            if any(type(x) is not Tensor and hasattr(x, "__tensor_flatten__") for x in read):
+                return _in_torch(_Move(*args))
             return list((refill_rows if fresh else retire_rows)(*args))
         kept = _allocate(move := _Move(*args))
         self._args = _struct(kept, move)
@@ -188,6 +193,8 @@ class RowMover:
             (tuple(x.shape)[1:], x.stride(), x.dtype, array)
             for x, array in zip(kept, self._args["arrays"], strict=False)
         ]
+        for array in self._args["arrays"]:  # Or the old batch would outlive the next round.
+            array["live"] = array["fresh"] = array["kept"] = None
         return kept
 
     def _repeat(
