@@ -15,10 +15,14 @@ BLOCK = re.compile(r"(<!-- table: (.+?) -->\n).*?(<!-- end -->)", re.DOTALL)
 
 def fill(block: re.Match[str]) -> str:
     setup, suite, table = ["cpu", *block[2].split(" / ")][-3:]
-    rows = [row for row in results.rows_of(results.load(setup, suite)) if row.table == table]
-    if not rows:
+    stored = results.load(setup, suite)
+    if suite == "headroom":
+        lines = [tables.headroom_cells(*job) for job in stored["jobs"].items()]
+    else:
+        lines = [tables.cells(row) for row in results.rows_of(stored) if row.table == table]
+    if not lines:
         raise LookupError(f"results/{setup}/{suite}.json has no table {table!r}")
-    return f"{block[1]}{tables.markdown([tables.cells(row) for row in rows])}\n{block[3]}"
+    return f"{block[1]}{tables.markdown(lines)}\n{block[3]}"
 
 
 def with_current_tables(page: Path) -> str:

@@ -54,7 +54,7 @@ def cells(row: Row) -> dict[str, str]:
         found["best peer"] = f"{duration(row.seconds(row.best_peer))} ({row.best_peer})"
         found["speed-up"] = f"{row.speed_up:.2f}x"
     if "copy" in row.contenders:
-        found["over the floor"] = f"{row.seconds('fastexit') / row.seconds('copy'):.1f}x"
+        found["over the floor"] = f"{row.seconds('fastexit') / row.seconds('copy'):.2f}x"
     if "peak_bytes" in row.contenders["fastexit"]:
         found["peak memory"] = size(row.contenders["fastexit"]["peak_bytes"])
         if row.peers:

@@ -22,4 +22,5 @@ def test_a_job_is_checked_and_counted():
     name, size, per_byte, headroom, *_ = printed.splitlines()[-1].strip("| ").split(" | ")
     assert "A bound, not a measurement" in printed
     assert (name, size) == ("halt, 6 rounds last, bfloat16", "132")
+    assert float(headroom) > 1.8  # Only the register tile comes near this.
     assert float(per_byte) * float(headroom) == pytest.approx(9.87, rel=0.01)

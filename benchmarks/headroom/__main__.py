@@ -10,6 +10,7 @@ from collections import Counter
 from pathlib import Path
 
 from torch.testing import assert_close
+from tqdm import tqdm
 
 from benchmarks.headroom.device import ROOT, Device
 from benchmarks.headroom.jobs import JOBS, Job
@@ -53,7 +54,7 @@ if __name__ == "__main__":
         parser.error(f"no job's name holds {options.k!r}")
     with tempfile.TemporaryDirectory() as folder:
         device = Device(options.build, Path(folder))
-        jobs = {job.name: count(device, job) for job in chosen}
+        jobs = {job.name: count(device, job) for job in tqdm(chosen, disable=None)}
 
     import fastexit as fx
 

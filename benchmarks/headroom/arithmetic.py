@@ -97,8 +97,9 @@ def _shift_add(r, mods, to, *operands):
 @instruction("SHF")
 def _shift(r, mods, to, low, distance, high):
     wide = _funnel(r, low, high)
-    distance = np.minimum(r.word(distance), 32 if mods[1].endswith("32") else 63)
-    wide = wide.view(np.int64) if mods[1][0] == "S" else wide
+    most, distance = 64 if {"U64", "S64"} & {*mods} else 32, r.word(distance)
+    distance = distance % most if "W" in mods else np.minimum(distance, most)
+    wide = wide.view(np.int64) if {"S32", "S64"} & {*mods} else wide
     wide = wide << distance if mods[0] == "L" else wide >> distance
     r.set_word(to, wide >> np.uint32(32) if "HI" in mods else wide)
 

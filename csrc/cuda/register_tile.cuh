@@ -103,7 +103,7 @@ struct RegisterTile {
   __device__ __forceinline__ void write(const Matrix& matrix, const Row<Stored>& row) const {
     static_assert(kRows == 1);
     Stored* const data = static_cast<Stored*>(matrix.data);
-    if (is_dense<Stored>(matrix) & (Row<Stored>::kUnits < 3 || warp_is_whole)) {
+    if (is_dense<Stored>(matrix) & (Row<Stored>::kUnits == 1 || warp_is_whole)) {
       return store_with_warp(data + lanes[0].row * kRounds, row);
     }
     Stored* to = data + lanes[0].row * matrix.row_stride;

@@ -126,7 +126,9 @@ struct HaltForwardScan : GateScan<Real, kLogits> {
       if (finds_threshold) state.threshold.step(gate, survival, round);
       if constexpr (!kMayEndEarly) {
         write_distribution(lane, i, state, gate, chances, round);
-        if (samples) state.sample.step(state.cdf, survival, round);
+        // In a thread's registers, the step costs less than the test.
+        constexpr bool kAlwaysSteps = Lane::kFixedRounds > 0 && !std::is_class_v<V>;
+        if (kAlwaysSteps || samples) state.sample.step(state.cdf, survival, round);
         if (act_plane >= 0) {
           lane.set(act_plane, i, state.act.step(gate, chances.stop, V(act_eps), round));
         }

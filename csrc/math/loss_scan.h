@@ -10,7 +10,8 @@ template <class Real, bool kLogits, bool kRenormalizes>
 struct LossScan : GateScan<Real, kLogits> {
   using Base = GateScan<Real, kLogits>;
   static constexpr int kLossPlane = 1;
-  static constexpr int kForms = kRenormalizes ? 0 : 1, kFixedPlanes = 4;
+  // Form 1 is Ouro's objective: logits, an entropy term and no prior.
+  static constexpr int kForms = kRenormalizes ? 0 : kLogits ? 2 : 1, kFixedPlanes = 4;
 
   template <class V>
   struct Prefix {
@@ -35,6 +36,7 @@ struct LossScan : GateScan<Real, kLogits> {
   Real round_cost, log_mass_weight, prior_weight;
   const Real* log_prior;
   const uint8_t* mask;
+  bool needs_logs = log_mass_weight != 0;
 
   LossScan(const Gates& gates, const Objective& objective)
       : Base(gates),
@@ -47,7 +49,12 @@ struct LossScan : GateScan<Real, kLogits> {
     this->add_plane(true);
   }
 
-  FASTEXIT_INLINE void fix(int rounds, int) { this->fix_plain_window(rounds); }
+  int form() const { return needs_logs && !log_prior; }
+
+  FASTEXIT_INLINE void fix(int rounds, int form) {
+    this->fix_plain_window(rounds);
+    if (form) needs_logs = true, log_prior = nullptr;
+  }
 
   FASTEXIT_INLINE int sweeps() const { return kRenormalizes ? Base::kNormalizerSweeps : 0; }
 
@@ -85,7 +92,7 @@ struct LossScan : GateScan<Real, kLogits> {
     Prefix<V>& prefix = row.prefix;
     Chances<V> chances{V(1), V(0)}, logs{V(0), V(0)};
     if (!this->ends_every_row(round)) {
-      if (log_mass_weight != 0) {
+      if (needs_logs) {
         G::chances_and_logs(gate, chances, logs);
       } else {
         chances = G::chances(gate);
@@ -93,7 +100,7 @@ struct LossScan : GateScan<Real, kLogits> {
     }
     const V weight = kRenormalizes ? row.norm.weight(gate, chances) : chances.stop;
     const V mass = kRenormalizes ? prefix.reach * weight / row.norm.total : prefix.reach * weight;
-    V log_mass = kRenormalizes && log_mass_weight != 0 ? row.norm.log_weight(logs.stop) : logs.stop;
+    V log_mass = kRenormalizes && needs_logs ? row.norm.log_weight(logs.stop) : logs.stop;
     log_mass = kSlope ? prefix.log_reach + log_mass + 1 : prefix.log_reach + log_mass;
 
     const V loss = lane.get(kLossPlane, i), entropy_term = log_mass * log_mass_weight;

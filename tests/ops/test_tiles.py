@@ -4,6 +4,8 @@ Short rows stay in registers unless a window is given, so a budget of every roun
 result, sends the same job to the staged tile.
 """
 
+from itertools import product
+
 import fastexit as fx
 import pytest
 import torch
@@ -72,11 +74,12 @@ def assert_match_the_reference(kind, gates, losses):
 @pytest.mark.parametrize("rounds", range(2, 9))
 def test_short_rows(backend, rounds, kind):
     budgets = torch.full((ROWS,), rounds, device=backend.device)
-    for k, layout in enumerate([LAYOUTS[0], *LAYOUTS]):
-        gates = layout(make_gates(kind, (ROWS, rounds), DTYPES[k % 3], backend.device))
-        losses = layout(torch.rand(ROWS, rounds, device=backend.device).to(DTYPES[k // 2]))
+    forms = [*product(LAYOUTS[:2], DTYPES), *zip(LAYOUTS[2:], DTYPES, strict=True)]
+    for k, (layout, dtype) in enumerate(forms):
+        gates = layout(make_gates(kind, (ROWS, rounds), dtype, backend.device))
+        losses = layout(torch.rand(ROWS, rounds, device=backend.device).to(DTYPES[k // 2 % 3]))
         found = assert_match_the_reference(kind, gates, losses)
-        if k < 3:
+        if layout in LAYOUTS[:2]:
             staged = every_result(fx, kind, gates, losses, max_rounds=budgets)
             assert_close(found, staged, rtol=0, atol=0)
 
