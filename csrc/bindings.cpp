@@ -9,6 +9,7 @@
 #include <string>
 
 #include "api/backends.h"
+#include "api/decode.h"
 #include "api/gate_round.h"
 #include "api/halt.h"
 #include "api/loss.h"
@@ -38,12 +39,21 @@ cpu::Status run_on_cpu(Isa isa, const Args& args, int threads) {
   return cpu::run<Isa::kBaseline>(args, threads);
 }
 
+template <class Args, class = void>
+constexpr bool kIsCpuOnly = false;
+template <class Args>
+constexpr bool kIsCpuOnly<Args, std::enable_if_t<Args::kIsCpuOnly>> = true;
+
 template <class Args>
 cuda::Error run_on_cuda([[maybe_unused]] const Args& args, [[maybe_unused]] int device,
                         [[maybe_unused]] void* stream) {
 #ifdef FASTEXIT_CUDA_ARCHITECTURES
-  const cuda::Error error = cuda::set_device(device);
-  return error ? error : cuda::run(args, stream);
+  if constexpr (kIsCpuOnly<Args>) {
+    return "this op has a kernel for the CPU alone";
+  } else {
+    const cuda::Error error = cuda::set_device(device);
+    return error ? error : cuda::run(args, stream);
+  }
 #else
   return "this build has no CUDA kernels";
 #endif
@@ -150,4 +160,5 @@ PYBIND11_MODULE(_native, module) {
   define(kernels, SignalKernels{});
   define(kernels, GateRoundKernels{});
   define(kernels, RetireRowsKernels{});
+  define(kernels, DecodeKernels{});
 }
