@@ -1,8 +1,11 @@
 """The cache's rules on values that can be averaged by eye: all keys are zero."""
 
+from functools import partial
+
 import fastexit as fx
 import pytest
 import torch
+from torch.utils.checkpoint import checkpoint
 
 
 def make(rule, device="cpu", **changes):
@@ -106,3 +109,51 @@ def test_bad_entries():
         attend(0, None, good, good)
     with pytest.raises(TypeError, match="dtype must be None or one of"):
         make("skip", dtype=torch.int64)
+
+
+@pytest.mark.parametrize("rule", ["copy_exit", "skip", "share_first"])
+@pytest.mark.parametrize("share", [0.6, 1.0])
+@pytest.mark.parametrize("stored_before", [0, 50])
+def test_more_queries_than_one_mask_covers(device, rule, share, stored_before):
+    """Two sequences of 300 and 170 tokens, with grouped keys, of which a share runs round 2."""
+    lengths = torch.tensor([300, 170])
+    rows, positions = (torch.arange(300) < lengths[:, None]).nonzero().unbind(1)
+    goes_on = torch.rand(470) < share
+    query = torch.randn(470, 4, 2, dtype=torch.float64, device=device, requires_grad=True)
+    entries = torch.randn(2, 2, 470, 2, 2, dtype=torch.float64, device=device, requires_grad=True)
+    cache = make(rule, device, max_tokens=300, heads=2, head_dim=2, dtype=torch.float64)
+    is_late = positions >= stored_before
+    for part in (~is_late, is_late):
+        for round_index, own in enumerate([part, part & goes_on]):
+            attend = cache.attention(round_index, rows[own], positions[own])
+            found = attend(0, query[own], *entries[round_index][:, own])
+
+    is_new = (goes_on & (rule != "share_first")).to(device)[:, None, None]
+    key, value = torch.where(is_new, entries[1], entries[0]).repeat_interleave(2, 2)
+    seen = (rows[:, None] == rows) & (positions[:, None] >= positions)
+    seen &= goes_on | (rule != "skip")
+    scores = torch.einsum("qhd,khd->hqk", query[own], key) / 2**0.5
+    chances = scores.masked_fill(~seen[own].to(device), -torch.inf).softmax(-1)
+    expected = torch.einsum("hqk,khd->qhd", chances, value)
+    torch.testing.assert_close(found, expected)
+    grads = [torch.autograd.grad(x.sin().sum(), (query, entries)) for x in (found, expected)]
+    torch.testing.assert_close(*grads)
+
+
+@pytest.mark.parametrize("rule", ["copy_exit", "share_first"])
+def test_checkpointed_rounds(rule):
+    def gradient(call):
+        cache, values = make(rule), torch.tensor([[[1.0]], [[3.0]]], requires_grad=True)
+
+        def run(round_index, positions, x):
+            attend = cache.attention(round_index, torch.zeros_like(positions), positions)
+            return attend(0, x, x, x)
+
+        first = call(run, 0, torch.tensor([0, 1]), values)
+        call(run, 1, torch.tensor([1]), first[1:]).sum().backward()
+        return values.grad
+
+    expected = gradient(lambda run, *args: run(*args))
+    torch.testing.assert_close(gradient(partial(checkpoint, use_reentrant=False)), expected)
+    with pytest.raises(RuntimeError, match="use_reentrant=False"):
+        gradient(partial(checkpoint, use_reentrant=True))

@@ -11,7 +11,8 @@ from torch import Tensor
 
 from fastexit._core.checks import check_dtype
 from fastexit._core.files import AnyPath, as_path, replacing, write_tensors
-from fastexit.models.config import DecoderConfig, from_ouro, to_ouro
+from fastexit.models.config import DecoderConfig
+from fastexit.models.settings import to_fields
 
 CONFIG, WEIGHTS, INDEX = "config.json", "model.safetensors", "model.safetensors.index.json"
 MAX_JSON_BYTES = 1 << 24
@@ -45,7 +46,7 @@ def _read_object(path: Path) -> dict[str, Any]:
 def read_config(folder: Path) -> DecoderConfig:
     settings = _read_object(folder / CONFIG)
     try:
-        return from_ouro(settings)
+        return DecoderConfig(**to_fields(settings))
     except (TypeError, ValueError, OverflowError) as error:
         raise ValueError(f"cannot use {folder / CONFIG}: {error}") from None
 
@@ -110,7 +111,7 @@ def check_weights(weights: Mapping[str, Tensor], expected: Mapping[str, Tensor])
 def write(folder: Path, config: DecoderConfig, weights: Mapping[str, Tensor]) -> None:
     folder.mkdir(parents=True, exist_ok=True)
     dtype: torch.dtype = next(iter(weights.values())).dtype
-    settings = {**to_ouro(config), "torch_dtype": str(dtype).removeprefix("torch.")}
+    settings = {**config.to_dict(), "torch_dtype": str(dtype).removeprefix("torch.")}
     with replacing(folder / CONFIG) as text, replacing(folder / WEIGHTS) as tensors:
         text.write_text(json.dumps(settings, indent=2) + "\n")
         write_tensors(tensors, weights, {"format": "pt"})

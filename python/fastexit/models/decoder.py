@@ -18,6 +18,7 @@ from fastexit._core.checks import (
 from fastexit._core.files import AnyPath, as_path
 from fastexit._core.gates import MAX_ROUNDS
 from fastexit._core.limits import as_size
+from fastexit._core.signals import GATE
 from fastexit.models import checkpoint
 from fastexit.models.config import DecoderConfig
 from fastexit.models.generation import Decoding, Generation
@@ -33,6 +34,7 @@ from fastexit.runtime.packing import PackedTokens
 from fastexit.runtime.token_grid import DenseGrid, TokenGrid
 
 _EMBEDDING, _READOUT = "model.embed_tokens.weight", "lm_head.weight"
+_GATES = (GATE, "gate_logits", "gate_probs")
 
 
 class LoopedDecoder(nn.Module):
@@ -61,7 +63,8 @@ class LoopedDecoder(nn.Module):
         for module in self.modules():
             if isinstance(module, (nn.Linear, nn.Embedding)) and not module.weight.is_meta:
                 nn.init.normal_(module.weight, std=0.02)
-        nn.init.zeros_(self.model.early_exit_gate.bias)
+        if self.model.early_exit_gate is not None:
+            nn.init.zeros_(self.model.early_exit_gate.bias)
         self._tie_embeddings()
 
     def _tie_embeddings(self) -> None:
@@ -140,7 +143,8 @@ class LoopedDecoder(nn.Module):
             *(READOUT_SIGNALS if logits else ()),
             *(rule.needs if rule else ()),
         ]
-        observe, recorder = self._observer(needs), Recorder(tokens, rounds, logits)
+        observe = self._observer(needs)
+        recorder = Recorder(tokens, rounds, self.model.for_readout, logits)
         if skips_rounds:
             _, index = run.until_exit(rounds, rule, observe, recorder.record, group)
         else:
@@ -231,13 +235,23 @@ class LoopedDecoder(nn.Module):
         return Generation(torch.cat([input_ids, made.tokens], 1), made.index)
 
     def _observer(self, needs: Collection[str]) -> Observer:
-        return Observer(self.model.early_exit_gate, self.lm_head, needs)
+        return Observer(self.model.early_exit_gate, self._read_out, needs)
+
+    def _read_out(self, state: Tensor) -> Tensor:
+        logits: Tensor = self.lm_head(self.model.for_readout(state))
+        return logits
 
     def _check_loop(
         self, policy: object, cache_rule: str, max_rounds: int | None
     ) -> tuple[Policy | None, int]:
         check_choice("cache_rule", cache_rule, CACHE_RULES)
         rule = None if policy is None else as_policy("policy", policy)
+        has_gate = self.model.early_exit_gate is not None
+        if rule is not None and not has_gate and any(name in _GATES for name in rule.needs):
+            raise ValueError(
+                f"{rule!r} needs an exit gate, and a {self.config.model_type} model has none. Use "
+                "a policy on the readout or the states, such as EntropyBelow, or none"
+            )
         if rule is not None and cache_rule != "full":
             rule.start(0, self.lm_head.weight.device)  # One that chooses in hindsight refuses.
         rounds = self.config.rounds if max_rounds is None else max_rounds

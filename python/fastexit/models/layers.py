@@ -1,4 +1,4 @@
-"""The decoder's layers, on packed tokens [tokens, hidden]. They have Ouro's names."""
+"""The decoder's layers, on packed tokens [tokens, hidden]. They have the checkpoints' names."""
 
 from typing import NamedTuple, Protocol
 
@@ -88,13 +88,15 @@ class Norm(nn.RMSNorm):
 
 
 class Layer(nn.Module):
-    """Each sublayer has a norm on its input, and another on its output."""
+    """Each sublayer has a norm on its input. Ouro's has another on its output."""
 
     def __init__(self, config: DecoderConfig, layer: int) -> None:
         super().__init__()
         self.self_attn, self.mlp = Attention(config, layer), Mlp(config)
-        self.input_layernorm, self.input_layernorm_2 = Norm(config), Norm(config)
-        self.post_attention_layernorm, self.post_attention_layernorm_2 = Norm(config), Norm(config)
+        second = Norm if config.model_type == "ouro" else nn.Identity
+        self.input_layernorm, self.input_layernorm_2 = Norm(config), second(config)
+        self.post_attention_layernorm = Norm(config)
+        self.post_attention_layernorm_2 = second(config)
 
     def forward(self, hidden: Tensor, positions: Rotary, attend: Attend) -> Tensor:
         seen = self.self_attn(self.input_layernorm(hidden), positions, attend)
@@ -112,11 +114,24 @@ class Stack(nn.Module):
         self.embed_tokens = nn.Embedding(config.vocab_size, config.hidden_size)
         self.layers = nn.ModuleList(Layer(config, layer) for layer in range(config.layers))
         self.norm = Norm(config)
-        self.early_exit_gate = nn.Linear(config.hidden_size, 1)
+        has_gate = config.model_type == "ouro"
+        self.early_exit_gate = nn.Linear(config.hidden_size, 1) if has_gate else None
+        self.skip_loop_final_norm = config.skip_loop_final_norm
+
+    def extra_repr(self) -> str:
+        return f"skip_loop_final_norm={self.skip_loop_final_norm}"
 
     def run_round(self, hidden: Tensor, positions: Rotary, attend: Attend) -> Tensor:
-        """The state that feeds the gate, the readout and the next round."""
+        """The state that feeds the gate and the next round."""
         for layer in self.layers:
             hidden = layer(hidden, positions, attend)
-        state: Tensor = self.norm(hidden)
+        return self.end_round(hidden)
+
+    def end_round(self, hidden: Tensor) -> Tensor:
+        state: Tensor = hidden if self.skip_loop_final_norm else self.norm(hidden)
         return state
+
+    def for_readout(self, state: Tensor) -> Tensor:
+        """What the output head takes, from the state of a round."""
+        normed: Tensor = self.norm(state) if self.skip_loop_final_norm else state
+        return normed

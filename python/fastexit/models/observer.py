@@ -14,10 +14,12 @@ Head = Callable[[Tensor], Tensor]
 
 
 class Observer:
-    def __init__(self, gate: Head, readout: Head, needs: Collection[str]) -> None:
+    def __init__(self, gate: Head | None, readout: Head, needs: Collection[str]) -> None:
         self._gate, self.readout = gate, readout
         self._reads_out = not READOUT_SIGNALS.isdisjoint(needs)
-        self._compares_states = not STATE_SIGNALS.isdisjoint(needs)
+        # A policy that needs nothing still takes the shape of the batch from some signal.
+        has_no_other = gate is None and not self._reads_out
+        self._compares_states = has_no_other or not STATE_SIGNALS.isdisjoint(needs)
         self.compares_logits = "kl" in needs
 
     def __call__(
@@ -28,7 +30,8 @@ class Observer:
         is_first: bool | Tensor,
     ) -> tuple[Signals, Tensor | None]:
         """The signals, and the logits if they took any. `is_first` marks tokens in round 1."""
-        found, logits = {"gate_logits": self._gate(state)[:, 0]}, None
+        found = {} if self._gate is None else {"gate_logits": self._gate(state)[:, 0]}
+        logits = None
         if self._reads_out:
             logits = self.readout(state)
             readout = readout_signals(logits, previous_logits if self.compares_logits else None)

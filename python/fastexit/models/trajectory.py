@@ -8,6 +8,7 @@ from torch import Tensor
 from fastexit._core.autocast import without_autocast
 from fastexit._core.results import pytree
 from fastexit._core.signals import Signals, present
+from fastexit.models.observer import Head
 from fastexit.runtime.packing import PackedTokens
 
 
@@ -20,11 +21,11 @@ class Trajectory:
     """
 
     states: Tensor
-    """[batch, tokens, rounds, hidden]"""
+    """[batch, tokens, rounds, hidden], as the output head takes them."""
     logits: Tensor | None
     """[batch, tokens, rounds, vocabulary]"""
-    gate_logits: Tensor
-    """[batch, tokens, rounds]"""
+    gate_logits: Tensor | None
+    """[batch, tokens, rounds], or None from a model without a gate."""
     signals: Signals
     """Each field [batch, tokens, rounds]. Those of the readout come with `logits`."""
     index: Tensor
@@ -34,14 +35,17 @@ class Trajectory:
 class Recorder:
     """Collects the rounds of packed tokens."""
 
-    def __init__(self, tokens: PackedTokens, rounds: int, keeps_logits: bool) -> None:
+    def __init__(
+        self, tokens: PackedTokens, rounds: int, for_readout: Head, keeps_logits: bool
+    ) -> None:
+        self._for_readout = for_readout
         self._tokens, self._rounds, self._keeps_logits = tokens, rounds, keeps_logits
         self._fields: dict[str, list[Tensor]] = {}
 
     def record(
         self, ran: Tensor | None, state: Tensor, signals: Signals, logits: Tensor | None
     ) -> None:
-        found = {"states": state, **present(signals)}
+        found = {"states": self._for_readout(state), **present(signals)}
         if self._keeps_logits and logits is not None:
             found["logits"] = logits
         for name, values in found.items():
@@ -70,4 +74,4 @@ class Recorder:
             found = {name: self._tokens.unpack(self._stack(name), 0) for name in self._fields}
         states, logits = found.pop("states"), found.pop("logits", None)
         index = self._tokens.unpack(index, -1)
-        return Trajectory(states, logits, found["gate_logits"], Signals(**found), index)
+        return Trajectory(states, logits, found.get("gate_logits"), Signals(**found), index)

@@ -5,7 +5,10 @@ from typing import Literal, get_args
 
 import torch
 from torch import Tensor
+from torch.utils.checkpoint import checkpoint
+from torch.utils.module_tracker import ModuleTracker
 
+from fastexit._core.autocast import without_autocast
 from fastexit._core.checks import INTEGER_DTYPES, as_int, as_tensor, check_choice, check_dtype
 from fastexit._core.gates import MAX_ROUNDS
 from fastexit._core.limits import MAX_CACHE_BYTES, MAX_LAYERS, as_size
@@ -14,11 +17,17 @@ from fastexit.runtime.token_grid import DenseGrid, TokenGrid, attend_to_nothing,
 
 CacheRule = Literal["full", "copy_exit", "skip", "share_first"]
 CACHE_RULES: tuple[str, ...] = get_args(CacheRule)
+REENTRANT_CHECKPOINTING = (
+    "reentrant checkpointing would lose the gradients of the keys and values that later rounds or "
+    "tokens read. Checkpoint with use_reentrant=False"
+)
 
 # From this many bytes of keys a sequence, one attention call each costs a CPU less than gathering.
 _GATHER_LIMIT = 192 * 1024
 # Up to this many values, Python's lists are quicker than tensor ops.
 _FEW = 128
+# A mask covers so many queries at a time, so that its memory is linear in the length.
+_MASK_ROWS = 256
 
 
 class KVCache:
@@ -84,6 +93,7 @@ class KVCache:
         self._filled_shape = batch, slots, max_tokens
         self._filled_bytes = bytearray(batch * slots * max_tokens + 1)  # torch views no empty one.
         self._head_offsets = torch.arange(heads, device="cpu") * max_tokens
+        self._layers_without_grad: set[int] = set()
 
     @property
     def _filled(self) -> Tensor:
@@ -151,7 +161,7 @@ class CachedAttention:
         self._cache, self._tokens = cache, rows.shape[0]
         self._keys = cache._layers[0][0]
         self._device = self._keys.device
-        self.needs_entries, self._is_prompt = True, False
+        self.needs_entries, self._sees_only_itself = True, False
         self._grid: TokenGrid
         if not self._tokens:
             return
@@ -197,12 +207,18 @@ class CachedAttention:
         self._plan_writes(writers, planes * heads * max_tokens + positions[writers])
 
         self._grid = grid = TokenGrid(rows, self._device)
+        read = rounds[grid.starts] * (cache.rule != "share_first")
+        lengths = positions[grid.starts + grid.counts - 1] + 1
+        is_whole = torch.equal(lengths, grid.counts)
+        if cache.rule == "skip" and not is_whole:
+            earlier = torch.arange(max_tokens, device="cpu") < lengths[:, None]
+            is_whole = torch.equal((filled[grid.rows, read] & earlier).sum(1), grid.counts)
         writes_all = cache.rule != "share_first" or len(writers) == self._tokens
-        self._is_prompt = writes_all and torch.equal(positions, grid.ranks)
-        if not self._is_prompt:
-            read = rounds[grid.starts] * (cache.rule != "share_first")
-            lengths = positions[grid.starts + grid.counts - 1] + 1
-            self._plan_reads(grid.rows.tolist(), read.tolist(), lengths.tolist(), positions)
+        self._sees_only_itself = is_whole and writes_all
+        if not self._sees_only_itself:
+            self._plan_reads(
+                grid.rows.tolist(), read.tolist(), lengths.tolist(), positions, is_whole
+            )
 
     def _plan_writes(self, writers: list[int] | Tensor, targets: Tensor) -> None:
         """Under copy_exit an entry goes to the later slots too, until their rounds replace it."""
@@ -214,9 +230,14 @@ class CachedAttention:
                 self._writers = upload(torch.as_tensor(writers, device="cpu"), self._device)
 
     def _plan_reads(
-        self, rows: list[int], slots: list[int], lengths: list[int], positions: Tensor
+        self,
+        rows: list[int],
+        slots: list[int],
+        lengths: list[int],
+        positions: Tensor,
+        is_whole: bool = False,
     ) -> None:
-        """The lists have an item for each sequence."""
+        """The lists have an item for each sequence. `is_whole`: every position has a query."""
         cache, keys = self._cache, self._keys
         _, slot_count, heads, max_tokens, head_dim = keys.shape
         sequences = list(zip(rows, slots, lengths, strict=True))
@@ -233,22 +254,41 @@ class CachedAttention:
             )
 
         self._length = length = max(lengths)
-        self._each = self._mask = None
+        self._each = self._mask = self._own = self._gaps = None
+        self._is_causal = is_whole
         self._planes: slice | Tensor
         if rows[-1] - rows[0] + 1 == len(rows) and min(slots) == max(slots):
             self._planes = slice(planes[0], planes[-1] + 1, slot_count)  # A view.
-        elif keys.is_cpu and heads * length * head_dim * keys.itemsize >= _GATHER_LIMIT:
+        elif (
+            keys.is_cpu
+            and self._grid.longest == 1
+            and heads * length * head_dim * keys.itemsize >= _GATHER_LIMIT
+        ):
             self._each = sequences
         else:
             self._planes = upload(torch.tensor(planes, device="cpu"), self._device)
-        if has_gaps or self._grid.longest > 1 or (not self._each and min(lengths) < length):
-            # A copy, since the caller's own may be pinned, and may change during the upload.
-            own = self._grid.spread(upload(positions.clone(), self._device)[:, None, None])
-            unseen = torch.arange(length, device=self._device) > own
-            if has_gaps:
-                unseen |= ~upload(cache._filled[rows, slots, :length], self._device)[:, None, None]
-            # Attention would otherwise make this from a boolean mask in every layer.
-            self._mask = keys.new_zeros(unseen.shape).masked_fill_(unseen, -torch.inf)
+        is_ragged = not self._each and min(lengths) < length
+        if is_whole or not (has_gaps or self._grid.longest > 1 or is_ragged):
+            return
+        if has_gaps:
+            self._gaps = ~upload(cache._filled[rows, slots, :length], self._device)[:, None, None]
+        # A copy, since the caller's own may be pinned, and may change during the upload.
+        own = self._grid.spread(upload(positions.clone(), self._device)[:, None, None])
+        if self._grid.longest == 1:
+            self._mask = self._mask_for(own, length)
+        else:
+            self._own, grid = own, self._grid
+            reach = positions.new_zeros(grid.longest)
+            reach.scatter_reduce_(0, grid.ranks, positions + 1, "amax")
+            # How many keys the queries up to each column can see.
+            self._reach = reach.cummax(0).values.tolist()
+
+    def _mask_for(self, own: Tensor, length: int) -> Tensor:
+        """Additive, since attention would make one from a boolean mask in every layer."""
+        unseen = torch.arange(length, device=self._device) > own
+        if self._gaps is not None:
+            unseen |= self._gaps[..., :length]
+        return self._keys.new_zeros(unseen.shape).masked_fill_(unseen, -torch.inf)
 
     def __call__(
         self, layer: int, query: Tensor, key: Tensor | None, value: Tensor | None
@@ -268,17 +308,50 @@ class CachedAttention:
             assert key is not None and value is not None
             self._write(keys, key)
             self._write(values, value)
-            if self._is_prompt:
+            if self._sees_only_itself:
                 return self._grid.attend_causally(query, key, value)
+        self._refuse_reentrant_checkpointing(layer)
         query = self._grid.spread(query)
         if self._each is None:
-            return self._grid.pack(_read(query, self._take(keys), self._take(values), self._mask))
+            entries = _as_they_are(self._take(keys), self._take(values))
+            if self._own is not None:
+                return self._grid.pack(self._read_in_blocks(query, *entries, self._own))
+            return self._grid.pack(attention(query, *entries, self._mask, self._is_causal))
         parts = []
         for k, (row, slot, length) in enumerate(self._each):
             own = slice(row, row + 1), slot, slice(None), slice(length)
             mask = None if self._mask is None else self._mask[k : k + 1, ..., :length]
-            parts.append(_read(query[k : k + 1], keys[own], values[own], mask))
+            parts.append(attention(query[k : k + 1], *_as_they_are(keys[own], values[own]), mask))
         return self._grid.pack(torch.cat(parts))
+
+    def _read_in_blocks(self, query: Tensor, keys: Tensor, values: Tensor, own: Tensor) -> Tensor:
+        def read(columns: slice) -> Tensor:
+            length = self._reach[columns.stop - 1]
+            mask = self._mask_for(own[:, :, columns], length)
+            return attention(query[:, :, columns], keys[:, :, :length], values[:, :, :length], mask)
+
+        count, step = query.shape[2], max(_MASK_ROWS * keys.shape[1] // query.shape[1], 1)
+        blocks = [slice(start, min(start + step, count)) for start in range(0, count, step)]
+        if len(blocks) == 1:
+            return read(blocks[0])
+        # Longest first, so that each mask fits in the memory that the one before gave back. The
+        # backward pass makes them again, since together they are the whole square.
+        parts = [
+            checkpoint(read, block, use_reentrant=False) if torch.is_grad_enabled() else read(block)
+            for block in reversed(blocks)
+        ]
+        with without_autocast(query):
+            return torch.cat(parts[::-1], 2)
+
+    def _refuse_reentrant_checkpointing(self, layer: int) -> None:
+        """It runs a layer without gradients, and then with them during the backward pass."""
+        without_grad = self._cache._layers_without_grad
+        if not torch.is_grad_enabled():
+            without_grad.add(layer)
+        elif layer in without_grad:
+            if ModuleTracker().is_bw:
+                raise RuntimeError(REENTRANT_CHECKPOINTING)
+            without_grad.remove(layer)
 
     def _check(self, query: Tensor, key: Tensor | None, value: Tensor | None, keys: Tensor) -> None:
         expected = tokens, heads, head_dim = self._tokens, keys.shape[2], keys.shape[4]
@@ -306,7 +379,6 @@ class CachedAttention:
         stored.view(-1, stored.shape[-1]).index_copy_(0, self._targets, entries)
 
 
-def _read(query: Tensor, keys: Tensor, values: Tensor, mask: Tensor | None) -> Tensor:
-    if torch.is_grad_enabled():  # The backward pass needs them as they are now.
-        keys, values = keys.clone(), values.clone()
-    return attention(query, keys, values, mask)
+def _as_they_are(keys: Tensor, values: Tensor) -> tuple[Tensor, Tensor]:
+    """The cache will have changed by the backward pass."""
+    return (keys.clone(), values.clone()) if torch.is_grad_enabled() else (keys, values)

@@ -60,9 +60,22 @@ class DenseGrid(TokenGrid):
 def attention(
     query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None, is_causal: bool = False
 ) -> Tensor:
-    return torch.nn.functional.scaled_dot_product_attention(
-        query, key, value, mask, is_causal=is_causal, enable_gqa=query.shape[1] != key.shape[1]
-    )
+    """`mask` is [sequences, 1, queries, keys].
+
+    With `enable_gqa`, a mask or float32 can take torch to its back end that holds every score.
+    """
+    attend = torch.nn.functional.scaled_dot_product_attention
+    batch, heads, queries, head_dim = query.shape
+    groups = heads // key.shape[1]
+    if groups == 1:
+        return attend(query, key, value, mask, is_causal=is_causal)
+    if is_causal:
+        key, value = key.repeat_interleave(groups, 1), value.repeat_interleave(groups, 1)
+        return attend(query, key, value, mask, is_causal=True)
+    if mask is not None and mask.shape[-2] > 1:
+        mask = mask.tile(groups, 1)
+    folded = query.reshape(batch, key.shape[1], groups * queries, head_dim)
+    return attend(folded, key, value, mask).reshape(query.shape)
 
 
 def attend_to_nothing(query: Tensor, *others: Tensor | None) -> Tensor:
