@@ -1,11 +1,13 @@
 """Fused kernels that decide when a looped model should stop."""
 
 from fastexit import evaluation, losses, models, policies, reference
+from fastexit._core.head import LinearReadout
 from fastexit._core.results import ActResult, HaltResult, ReadoutSignals, StateChange
 from fastexit._core.signals import Signals
 from fastexit.evaluation import Recording, calibrate, compare, evaluate, record, sweep
 from fastexit.ops.build import build_info
 from fastexit.ops.halt import act, exit_mass, halt, sample_exit, threshold_exit
+from fastexit.ops.head import linear_readout
 from fastexit.ops.signals import readout_signals, state_change
 from fastexit.ops.states import interpolate_states, mix_states, select_states
 from fastexit.runtime import (
@@ -28,6 +30,7 @@ __all__ = [
     "ExpertChoiceRouter",
     "HaltResult",
     "KVCache",
+    "LinearReadout",
     "PolicyTiming",
     "ReadoutSignals",
     "Recording",
@@ -44,6 +47,7 @@ __all__ = [
     "exit_mass",
     "halt",
     "interpolate_states",
+    "linear_readout",
     "losses",
     "mix_states",
     "models",
