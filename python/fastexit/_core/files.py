@@ -16,8 +16,10 @@ def as_path(path: AnyPath) -> Path:
     return Path(os.path.expanduser(path))
 
 
-def _check_target(path: AnyPath, target: Path) -> None:
+def check_target(path: AnyPath, target: Path) -> None:
     """A rename would replace what a plain write refuses to touch."""
+    if target.is_symlink():
+        return
     if target.is_dir() or os.fspath(path).endswith(os.sep):
         raise IsADirectoryError(f"cannot write {path}: it is a folder")
     if not target.parent.is_dir():
@@ -31,16 +33,20 @@ def _check_target(path: AnyPath, target: Path) -> None:
 
 
 @contextmanager
-def replacing(path: AnyPath) -> Iterator[Path]:
-    """A file to write, which becomes `path` only once it is whole and on disk."""
-    target = Path(os.path.realpath(as_path(path)))
-    _check_target(path, target)
+def replacing(path: AnyPath, *, follow_link: bool = True) -> Iterator[Path]:
+    """A file to write, which becomes `path` only once it is whole and on disk.
+
+    Without `follow_link` a link is itself replaced, and what it points to is left alone.
+    """
+    target = Path(os.path.realpath(as_path(path))) if follow_link else as_path(path)
+    check_target(path, target)
     draft = target.with_name(f".{uuid4().hex}.tmp")
     try:
         draft.touch()
         try:
             # What a plain write would leave. Only its owner can read what safetensors makes.
-            mode = (target if target.exists() else draft).stat().st_mode
+            is_file = target.exists() and not target.is_symlink()
+            mode = (target if is_file else draft).stat().st_mode
             yield draft
             with draft.open("rb+") as file:
                 os.fsync(file.fileno())

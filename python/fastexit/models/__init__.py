@@ -1,4 +1,4 @@
-"""A looped decoder that loads Ouro checkpoints."""
+"""A looped decoder that loads Ouro and Nanbeige checkpoints."""
 
 from fastexit.models.config import DecoderConfig
 from fastexit.models.decoder import LoopedDecoder

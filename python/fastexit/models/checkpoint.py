@@ -1,20 +1,24 @@
-"""Ouro checkpoints: a config.json beside one safetensors file, or several and their index."""
+"""Checkpoint folders: a config.json beside one safetensors file, or several and their index."""
 
 import json
 import re
-from collections.abc import Collection, Mapping
+import warnings
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from fastexit._core.checks import check_dtype
-from fastexit._core.files import AnyPath, as_path, replacing, write_tensors
+from fastexit._core.files import AnyPath, as_path, check_target, replacing, write_tensors
 from fastexit.models.config import DecoderConfig
-from fastexit.models.settings import to_fields
+from fastexit.models.objective import from_json, to_json
+from fastexit.models.settings import to_fields, unknown
+from fastexit.models.weights import some, unwrapped
 
 CONFIG, WEIGHTS, INDEX = "config.json", "model.safetensors", "model.safetensors.index.json"
+SHARD = re.compile(r"model-\d+-of-\d+\.safetensors")
+OBJECTIVE = "fastexit_objective"
 MAX_JSON_BYTES = 1 << 24
 HUB_ID = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?")
 
@@ -43,12 +47,28 @@ def _read_object(path: Path) -> dict[str, Any]:
     return found
 
 
-def read_config(folder: Path) -> DecoderConfig:
-    settings = _read_object(folder / CONFIG)
+def read_config(folder: Path) -> tuple[DecoderConfig, dict[str, Any]]:
+    """The config, and the weights of the training objective."""
+    path = folder / CONFIG
+    if not path.exists():
+        raise FileNotFoundError(
+            f"there is no {path}. For weights alone, as transformers' Trainer saves them, "
+            "pass config="
+        )
+    settings = _read_object(path)
+    saved = settings.pop(OBJECTIVE, {})
     try:
-        return DecoderConfig(**to_fields(settings))
-    except (TypeError, ValueError, OverflowError) as error:
-        raise ValueError(f"cannot use {folder / CONFIG}: {error}") from None
+        config = DecoderConfig(**to_fields(settings))
+        objective = from_json(saved, config.has_gate)
+    except (TypeError, ValueError, OverflowError, RecursionError) as error:
+        raise ValueError(f"cannot use {path}: {error}") from None
+    if names := unknown(config.other_settings, config.model_type):
+        warnings.warn(
+            f"{path} has settings that LoopedDecoder does not know: {', '.join(names):.500}. They "
+            "are kept but not applied, so the model may compute something else than its author's",
+            stacklevel=3,
+        )
+    return config, objective
 
 
 def _weight_files(folder: Path) -> list[Path]:
@@ -78,40 +98,45 @@ def read_weights(folder: Path) -> dict[str, Tensor]:
         except SafetensorError as error:
             raise ValueError(f"{path} is not safetensors, or is cut short ({error})") from None
         if repeated := weights.keys() & shard.keys():
-            raise ValueError(f"{path} repeats weights of another shard: {_some(repeated)}")
+            raise ValueError(f"{path} repeats weights of another shard: {some(repeated)}")
         weights |= shard
-    return weights
+    return unwrapped(weights)
 
 
-def _some(names: Collection[str]) -> str:
-    more = f" and {len(names) - 5} more" if len(names) > 5 else ""
-    return ", ".join(sorted(names)[:5]) + more
+def _old_shards(folder: Path) -> list[Path]:
+    """Other programs would load these in place of the new weights."""
+    return [path for path in folder.iterdir() if path.name == INDEX or SHARD.fullmatch(path.name)]
 
 
-def check_weights(weights: Mapping[str, Tensor], expected: Mapping[str, Tensor]) -> None:
-    problems = [
-        f"{problem}: {_some(names)}"
-        for problem, names in (
-            ("lacks weights", expected.keys() - weights.keys()),
-            ("has weights that its config has no place for", weights.keys() - expected.keys()),
-        )
-        if names
-    ]
-    if problems:
-        raise ValueError(f"the checkpoint {'; and it '.join(problems)}")
-    for name, weight in weights.items():
-        check_dtype(name, weight)
-        if weight.shape != expected[name].shape:
-            raise ValueError(
-                f"{name} must have shape {list(expected[name].shape)} by the checkpoint's config, "
-                f"got {list(weight.shape)}"
-            )
+def describe(config: DecoderConfig, dtype: torch.dtype, objective: Mapping[str, Any]) -> str:
+    """The text of config.json, once it is known to read back."""
+    settings, name = config.to_dict(), str(dtype).removeprefix("torch.")
+    settings["torch_dtype"] = name
+    if "dtype" in settings:  # Its name in transformers 5.
+        settings["dtype"] = name
+    if objective:
+        settings[OBJECTIVE] = to_json(objective)
+    try:
+        text = json.dumps(settings, indent=2) + "\n"
+        if len(text) > MAX_JSON_BYTES:
+            raise ValueError(f"they are over the limit of {MAX_JSON_BYTES} bytes")
+        to_fields(json.loads(text))
+    except (TypeError, ValueError) as error:
+        raise ValueError(f"cannot save the config's other_settings: {error}") from None
+    return text
 
 
-def write(folder: Path, config: DecoderConfig, weights: Mapping[str, Tensor]) -> None:
+def write(folder: Path, description: str, weights: Mapping[str, Tensor]) -> None:
     folder.mkdir(parents=True, exist_ok=True)
-    dtype: torch.dtype = next(iter(weights.values())).dtype
-    settings = {**config.to_dict(), "torch_dtype": str(dtype).removeprefix("torch.")}
-    with replacing(folder / CONFIG) as text, replacing(folder / WEIGHTS) as tensors:
-        text.write_text(json.dumps(settings, indent=2) + "\n")
+    outdated = _old_shards(folder)
+    for path in outdated:
+        check_target(path, path)
+    # The hub's cache is folders of links, to files that other models and revisions share.
+    with (
+        replacing(folder / CONFIG, follow_link=False) as text,
+        replacing(folder / WEIGHTS, follow_link=False) as tensors,
+    ):
+        text.write_text(description)
         write_tensors(tensors, weights, {"format": "pt"})
+    for path in outdated:
+        path.unlink(missing_ok=True)

@@ -76,6 +76,10 @@ class _Fields:
                 f"a decoder may have at most {MAX_WEIGHTS} weights, got {weights}: {self}"
             )
 
+    @property
+    def has_gate(self) -> bool:
+        return self.model_type == "ouro"
+
     def _both_names(self, name: str) -> str:
         key = settings.KEYS[self.model_type].get(name, name)
         return name if key == name else f"{name} ({key})"

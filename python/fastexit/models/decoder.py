@@ -1,7 +1,8 @@
-"""A looped decoder in Ouro's architecture."""
+"""A looped decoder in the architecture of Ouro or Nanbeige."""
 
-from collections.abc import Collection, Sequence
-from typing import Literal
+from collections.abc import Collection, Mapping, Sequence
+from dataclasses import replace
+from typing import Any, Literal
 
 import torch
 import torch.distributed as dist
@@ -19,28 +20,47 @@ from fastexit._core.files import AnyPath, as_path
 from fastexit._core.gates import MAX_ROUNDS
 from fastexit._core.limits import as_size
 from fastexit._core.signals import GATE
-from fastexit.models import checkpoint
+from fastexit.models import checkpoint, weights
 from fastexit.models.config import DecoderConfig
+from fastexit.models.documents import Documents
 from fastexit.models.generation import Decoding, Generation
 from fastexit.models.layers import Stack
+from fastexit.models.objective import check_objective, token_loss
 from fastexit.models.observer import READOUT_SIGNALS, STATE_SIGNALS, Observer
 from fastexit.models.passes import Pass, new_cache, observe_all
 from fastexit.models.sampling import Sampler
-from fastexit.models.trajectory import Recorder, Trajectory
+from fastexit.models.trajectory import Recorder, Trajectory, unpacked
+from fastexit.models.uncached import Recomputation, Uncached
 from fastexit.policies.base import Policy, as_policy
 from fastexit.runtime.arguments import as_count, check_float_dtype
-from fastexit.runtime.cache import CACHE_RULES, CacheRule, KVCache
+from fastexit.runtime.cache import CACHE_RULES, CacheRule
 from fastexit.runtime.packing import PackedTokens
-from fastexit.runtime.token_grid import DenseGrid, TokenGrid
 
-_EMBEDDING, _READOUT = "model.embed_tokens.weight", "lm_head.weight"
 _GATES = (GATE, "gate_logits", "gate_probs")
+
+
+def _as_config(config: object) -> DecoderConfig:
+    if not isinstance(config, DecoderConfig):
+        raise TypeError(f"config must be a DecoderConfig, got {type(config).__name__}")
+    return config
+
+
+def _is_tied(model: Any) -> bool:
+    """By the weights themselves, which may have been tied or untied since the config was made."""
+    return getattr(model.lm_head, "weight", None) is model.model.embed_tokens.weight
+
+
+def _copy_tied_head(model: nn.Module, state: dict[str, Any], prefix: str, _: object) -> None:
+    """transformers' Trainer gives the state dict to safetensors, which refuses shared memory."""
+    name = prefix + weights.READOUT
+    if _is_tied(model) and name in state and not isinstance(state[name], nn.Parameter):
+        state[name] = state[name].clone()
 
 
 class LoopedDecoder(nn.Module):
     """A Llama-style decoder whose layers run for several rounds, with an exit gate after each.
 
-    Calling the module is `trajectory`.
+    Calling the module is `trajectory`. A Nanbeige model has no gate.
 
     >>> from fastexit.policies import CdfThreshold
     >>> config = DecoderConfig(
@@ -53,11 +73,19 @@ class LoopedDecoder(nn.Module):
     torch.Size([1, 8])
     """
 
+    objective: dict[str, Any]
+    """The `exit_entropy_weight`, `prior`, `prior_weight` and `round_cost` of the loss that `labels`
+    give, as in `expected_loss`. It starts empty, and is saved with the model."""
+
+    # For transformers' Trainer: pass num_items_in_batch, and count the labels after their shift.
+    accepts_loss_kwargs, loss_type = True, "ForCausalLM"
+    _keys_to_ignore_on_save = None
+
     def __init__(self, config: DecoderConfig) -> None:
         super().__init__()
-        if not isinstance(config, DecoderConfig):
-            raise TypeError(f"config must be a DecoderConfig, got {type(config).__name__}")
-        self.config = config
+        self.config, self.objective = _as_config(config), {}
+        self._recomputation: Recomputation | None = None
+        self.register_state_dict_post_hook(_copy_tied_head)
         self.model = Stack(config)
         self.lm_head = nn.Linear(config.hidden_size, config.vocab_size, bias=False)
         for module in self.modules():
@@ -71,6 +99,14 @@ class LoopedDecoder(nn.Module):
         if self.config.tie_embeddings:
             self.lm_head.weight = self.model.embed_tokens.weight
 
+    @property
+    def device(self) -> torch.device:
+        return self.model.embed_tokens.weight.device
+
+    @property
+    def dtype(self) -> torch.dtype:
+        return self.model.embed_tokens.weight.dtype
+
     @classmethod
     def from_pretrained(
         cls,
@@ -79,39 +115,92 @@ class LoopedDecoder(nn.Module):
         dtype: torch.dtype | None = None,
         device: torch.device | str | None = None,
         revision: str | None = None,
+        config: DecoderConfig | None = None,
     ) -> "LoopedDecoder":
-        """Loads an Ouro checkpoint in eval mode, by default in the dtype of its embedding.
+        """Loads an Ouro or Nanbeige checkpoint in eval mode, by default in its embedding's dtype.
 
         Only config.json and safetensors files are read or downloaded: no code and no pickle.
+        `config` stands in for config.json, which transformers' Trainer does not write.
         """
         check_float_dtype(dtype)
-        folder = checkpoint.find_folder(folder_or_hub_id, revision)
-        config, weights = checkpoint.read_config(folder), checkpoint.read_weights(folder)
-        if config.layers > len(weights):  # Before time goes into building that many.
+        folder, objective = checkpoint.find_folder(folder_or_hub_id, revision), {}
+        if config is None:
+            config, objective = checkpoint.read_config(folder)
+        stored = checkpoint.read_weights(folder)
+        if _as_config(config).layers > len(stored):  # Before time goes into building that many.
             raise ValueError(
-                f"the checkpoint has {len(weights)} weights, too few for its num_hidden_layers, "
+                f"the checkpoint has {len(stored)} weights, too few for its num_hidden_layers, "
                 f"{config.layers}"
             )
-        if config.tie_embeddings and _EMBEDDING in weights:
-            embedding = weights[_EMBEDDING]
-            if not weights.setdefault(_READOUT, embedding).equal(embedding):
-                raise ValueError(f"tie_word_embeddings is set, but {_READOUT} is not the embedding")
+        if config.tie_embeddings:
+            weights.fill_in_tied(stored)
         with torch.device("meta"):
             model = cls(config)
-        checkpoint.check_weights(weights, model.state_dict())
-        dtype = dtype or weights[_EMBEDDING].dtype
+        weights.check_weights(stored, model.state_dict(), "checkpoint")
+        dtype = dtype or stored[weights.EMBEDDING].dtype
         # Copies, since a mapped file may be replaced or cut while the model lives.
-        weights = {name: x.to(device, dtype, copy=True) for name, x in weights.items()}
-        model.load_state_dict(weights, assign=True)
+        stored = {name: x.to(device, dtype, copy=True) for name, x in stored.items()}
+        model.load_state_dict(stored, assign=True)
         model._tie_embeddings()
+        model.objective.update(objective)
         return model.eval()
 
     def save_pretrained(self, folder: AnyPath) -> None:
-        """Writes config.json and model.safetensors, as `from_pretrained` reads them."""
-        weights = self.state_dict()
-        if self.config.tie_embeddings:
-            del weights[_READOUT]
-        checkpoint.write(as_path(folder), self.config, weights)
+        """Writes config.json and model.safetensors, as `from_pretrained` reads them.
+
+        A model that would load as another function is refused before any file is touched. With
+        sharded weights every rank must make the call, and the first one writes.
+        """
+        own = weights.unwrapped(self.state_dict())
+        is_tied = _is_tied(self)
+        config = replace(self.config, tie_embeddings=is_tied)
+        blank = self._blank(config)
+        weights.check_weights(own, blank.state_dict(), "model")
+        weights.check_modules(self, blank)
+        check_objective(self.objective, config.has_gate)
+        if is_tied:
+            del own[weights.READOUT]
+        with weights.one_writer(own) as writes:
+            own = weights.gathered(own, writes)
+            if writes:
+                text = checkpoint.describe(config, own[weights.EMBEDDING].dtype, self.objective)
+                checkpoint.write(as_path(folder), text, own)
+
+    def _blank(self, config: DecoderConfig) -> "LoopedDecoder":
+        """What `from_pretrained` would fill."""
+        with torch.device("meta"):
+            try:
+                return type(self)(config)
+            except TypeError:  # A subclass with other arguments loads only as the base class.
+                return LoopedDecoder(config)
+
+    def gradient_checkpointing_enable(
+        self,
+        gradient_checkpointing_kwargs: Mapping[str, Any] | None = None,
+        every_n_layers: int = 1,
+    ) -> None:
+        """Runs each layer again in the backward pass, in place of keeping its activations.
+
+        The keywords are those of `torch.utils.checkpoint.checkpoint`. `use_reentrant` has no
+        effect, since that kind cannot give the gradients of every cache rule.
+        """
+        options = dict(gradient_checkpointing_kwargs or {})
+        options.pop("use_reentrant", None)
+        self._recomputation = Recomputation(as_size("every_n_layers", every_n_layers), options)
+
+    def gradient_checkpointing_disable(self) -> None:
+        self._recomputation = None
+
+    def activation_checkpointing_enable(
+        self,
+        activation_checkpointing_kwargs: Mapping[str, Any] | None = None,
+        every_n_layers: int = 1,
+        offload: bool = False,
+    ) -> None:
+        """The name by which newer versions of transformers call `gradient_checkpointing_enable`."""
+        if offload:
+            raise ValueError("offload=True is not supported: use torch.autograd.graph.save_on_cpu")
+        self.gradient_checkpointing_enable(activation_checkpointing_kwargs, every_n_layers)
 
     def forward(
         self,
@@ -120,24 +209,23 @@ class LoopedDecoder(nn.Module):
         *,
         policy: object = None,
         cache_rule: CacheRule = "full",
-        logits: bool = True,
+        logits: bool | None = None,
         max_rounds: int | None = None,
         group: "dist.ProcessGroup | None" = None,
+        labels: Tensor | None = None,
+        position_ids: Tensor | None = None,
+        num_items_in_batch: Tensor | int | None = None,
     ) -> Trajectory:
         """See `trajectory`."""
         rule, rounds = self._check_loop(policy, cache_rule, max_rounds)
-        tokens, embedded = self._embed(input_ids, attention_mask, 0)
-        memory: KVCache | TokenGrid
-        skips_rounds = rule is not None and cache_rule != "full"
-        if skips_rounds or cache_rule == "share_first":
-            memory = new_cache(
-                self.config, cache_rule, rounds, len(input_ids), tokens.shape[1], embedded
-            )
-        elif tokens.is_dense:
-            memory = DenseGrid(*tokens.shape)
-        else:
-            memory = TokenGrid(tokens.rows.cpu(), embedded.device)
-        run = Pass(self.model, self.config, embedded, tokens.rows, tokens.positions, memory)
+        # A graph's shapes cannot follow the data, so it masks what is otherwise left out.
+        is_traced = torch.compiler.is_compiling()
+        tokens, embedded = self._embed(input_ids, attention_mask, 0, position_ids, is_traced)
+        documents, targets = Documents(tokens, position_ids, self.config.max_positions), None
+        if labels is not None:
+            check_objective(self.objective, self.config.has_gate)
+            targets = documents.targets(labels, self.config.vocab_size)
+        logits = labels is None if logits is None else logits
         needs = [
             *STATE_SIGNALS,
             *(READOUT_SIGNALS if logits else ()),
@@ -145,13 +233,27 @@ class LoopedDecoder(nn.Module):
         ]
         observe = self._observer(needs)
         recorder = Recorder(tokens, rounds, self.model.for_readout, logits)
-        if skips_rounds:
-            _, index = run.until_exit(rounds, rule, observe, recorder.record, group)
-        else:
+        if rule is None and cache_rule != "share_first":
+            cache_rule = "full"  # Where no token leaves, these rules agree.
+        memory = Uncached(cache_rule, documents, self._recomputation)
+        run = Pass(self.model, self.config, embedded, tokens.rows, documents.positions, memory)
+        last = None
+        if rule is None or cache_rule == "full":
             observe_all(run.every_round(rounds), observe, recorder.record)
-            last = torch.full_like(tokens.rows, rounds - 1)
-            index = last if rule is None else rule.decide(recorder.signals())
-        return recorder.trajectory(index)
+        elif is_traced:
+            last = run.masking_exits(rounds, rule, observe, recorder.record)
+        else:
+            _, last = run.until_exit(rounds, rule, observe, recorder.record, group)
+
+        found = recorder.packed(last)
+        if rule is not None and last is None:
+            found = replace(found, index=rule.decide(found.signals))
+        if targets is not None:
+            loss, losses = token_loss(
+                self.lm_head, found, last, targets, self.objective, num_items_in_batch
+            )
+            found = replace(found, loss=loss, round_losses=losses)
+        return unpacked(found, tokens)
 
     def trajectory(
         self,
@@ -160,9 +262,12 @@ class LoopedDecoder(nn.Module):
         *,
         policy: object = None,
         cache_rule: CacheRule = "full",
-        logits: bool = True,
+        logits: bool | None = None,
         max_rounds: int | None = None,
         group: "dist.ProcessGroup | None" = None,
+        labels: Tensor | None = None,
+        position_ids: Tensor | None = None,
+        num_items_in_batch: Tensor | int | None = None,
     ) -> Trajectory:
         """The states, logits and signals of each round, with gradients.
 
@@ -172,8 +277,15 @@ class LoopedDecoder(nn.Module):
             policy: Gives `.index`. Under any rule but "full", a token runs no round after its exit.
             cache_rule: What later tokens see of one that has left. See `KVCache`.
             logits: False leaves them out, with the readout's signals unless `policy` needs one.
+                Default: True, unless there are `labels`.
             max_rounds: Default: the config's rounds.
             group: As in `run_adaptive`, for sharded weights when tokens leave early.
+            labels: [batch, tokens], which give `.loss` by `objective`. Each token predicts the
+                label of the next real token of its document, unless that label is -100.
+            position_ids: [batch, tokens] or [1, tokens]. A 0 starts a new document, which sees
+                nothing of the one before. Default: each row is one document.
+            num_items_in_batch: Divides the summed loss, in place of this batch's count of labels,
+                so that accumulated batches add up to their mean.
         """
         result: Trajectory = self(
             input_ids,
@@ -183,6 +295,9 @@ class LoopedDecoder(nn.Module):
             logits=logits,
             max_rounds=max_rounds,
             group=group,
+            labels=labels,
+            position_ids=position_ids,
+            num_items_in_batch=num_items_in_batch,
         )
         return result
 
@@ -246,35 +361,38 @@ class LoopedDecoder(nn.Module):
     ) -> tuple[Policy | None, int]:
         check_choice("cache_rule", cache_rule, CACHE_RULES)
         rule = None if policy is None else as_policy("policy", policy)
-        has_gate = self.model.early_exit_gate is not None
-        if rule is not None and not has_gate and any(name in _GATES for name in rule.needs):
+        if rule and not self.config.has_gate and any(name in _GATES for name in rule.needs):
             raise ValueError(
                 f"{rule!r} needs an exit gate, and a {self.config.model_type} model has none. Use "
                 "a policy on the readout or the states, such as EntropyBelow, or none"
             )
         if rule is not None and cache_rule != "full":
-            rule.start(0, self.lm_head.weight.device)  # One that chooses in hindsight refuses.
+            rule.start(0, self.device)  # One that chooses in hindsight refuses.
         rounds = self.config.rounds if max_rounds is None else max_rounds
         return rule, as_size("max_rounds", rounds, MAX_ROUNDS)
 
-    def _embed(self, ids: Tensor, mask: Tensor | None, new: int) -> tuple[PackedTokens, Tensor]:
+    def _embed(
+        self,
+        ids: Tensor,
+        mask: Tensor | None,
+        new: int,
+        position_ids: Tensor | None = None,
+        keeps_padding: bool = False,
+    ) -> tuple[PackedTokens, Tensor]:
         check_dtype("input_ids", as_tensor("input_ids", ids), (torch.int64, torch.int32))
-        check_device("input_ids", ids, self.model.embed_tokens.weight.device)
+        check_device("input_ids", ids, self.device)
         if ids.dim() != 2:
             raise ValueError(f"input_ids must have shape [batch, tokens], got {list(ids.shape)}")
-        tokens, size = PackedTokens("attention_mask", mask, ids), self.config.vocab_size
-        if ids.shape[1] + new > self.config.max_positions and len(ids):
-            length = int(tokens.lengths.max()) + new
-            if length > self.config.max_positions:
-                raise ValueError(
-                    f"a sequence may have {self.config.max_positions} tokens, the config's "
-                    f"max_positions, got {length}"
-                )
-        check_values(
-            f"input_ids must be in [0, {size})",
-            ids if mask is None else ids.masked_fill(mask == 0, 0),
-            lambda values: (values < 0) | (values >= size),
-        )
+        tokens = PackedTokens("attention_mask", mask, ids, keeps_padding)
+        size, limit = self.config.vocab_size, self.config.max_positions
+        if position_ids is None and ids.shape[1] + new > limit and len(ids):
+            check_values(
+                f"a sequence may have {limit} tokens, the config's max_positions",
+                tokens.lengths.max() + new,
+                lambda length: length > limit,
+            )
+        ids = ids if tokens.mask is None else ids.where(tokens.mask, 0)
+        check_values(f"input_ids must be in [0, {size})", ids, lambda x: (x < 0) | (x >= size))
         return tokens, self.model.embed_tokens(tokens.pack(ids))
 
     def _end_tokens(self, given: int | Sequence[int] | None) -> Tensor:

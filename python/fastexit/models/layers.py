@@ -51,6 +51,9 @@ class Attention(nn.Module):
         self.v_proj = nn.Linear(config.hidden_size, entries, bias=False)
         self.o_proj = nn.Linear(queries, config.hidden_size, bias=False)
 
+    def extra_repr(self) -> str:
+        return f"head_dim={self.head_dim}"
+
     def forward(self, hidden: Tensor, positions: Rotary, attend: Attend) -> Tensor:
         heads = -1, self.head_dim
         query = positions.rotate(self.q_proj(hidden).unflatten(1, heads))
@@ -114,8 +117,7 @@ class Stack(nn.Module):
         self.embed_tokens = nn.Embedding(config.vocab_size, config.hidden_size)
         self.layers = nn.ModuleList(Layer(config, layer) for layer in range(config.layers))
         self.norm = Norm(config)
-        has_gate = config.model_type == "ouro"
-        self.early_exit_gate = nn.Linear(config.hidden_size, 1) if has_gate else None
+        self.early_exit_gate = nn.Linear(config.hidden_size, 1) if config.has_gate else None
         self.skip_loop_final_norm = config.skip_loop_final_norm
 
     def extra_repr(self) -> str:

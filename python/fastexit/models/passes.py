@@ -10,11 +10,13 @@ from fastexit._core.signals import Signals
 from fastexit.models.config import DecoderConfig
 from fastexit.models.layers import Rotary, Stack, rotary
 from fastexit.models.observer import Observer
+from fastexit.models.uncached import Uncached
+from fastexit.policies.base import Policy
 from fastexit.runtime.cache import CacheRule, KVCache
 from fastexit.runtime.loop import run_adaptive
-from fastexit.runtime.token_grid import TokenGrid
+from fastexit.runtime.rounds import check_stop
 
-# (which tokens ran or None for all, their states, their signals, their logits) -> None
+# (indices or mask of the tokens that ran, or None for all; states, signals, logits) -> None
 Record = Callable[[Tensor | None, Tensor, Signals, Tensor | None], None]
 LoopState = tuple[Tensor, Tensor, Tensor | None]
 
@@ -38,21 +40,6 @@ def new_cache(
     )
 
 
-class _Uncached:
-    """With every token in every round, a round's own keys and values are all that it reads."""
-
-    needs_entries = True
-
-    def __init__(self, grid: TokenGrid) -> None:
-        self._grid = grid
-
-    def __call__(
-        self, layer: int, query: Tensor, key: Tensor | None, value: Tensor | None
-    ) -> Tensor:
-        assert key is not None and value is not None
-        return self._grid.attend_causally(query, key, value)
-
-
 class Pass:
     def __init__(
         self,
@@ -61,7 +48,7 @@ class Pass:
         embedded: Tensor,
         rows: Tensor,
         positions: Tensor,
-        memory: KVCache | TokenGrid,
+        memory: KVCache | Uncached,
     ) -> None:
         self._stack, self._embedded, self._memory = stack, embedded, memory
         self._rotary = rotary(config, positions, embedded)
@@ -69,11 +56,14 @@ class Pass:
             self._rows, self._positions = rows.cpu(), positions.cpu()
 
     def _run_round(self, hidden: Tensor, round_index: int, tokens: Tensor | None = None) -> Tensor:
-        if isinstance(self._memory, TokenGrid):
-            return self._stack.run_round(hidden, self._rotary, _Uncached(self._memory))
-        rows, positions, turns = self._rows, self._positions, self._rotary
+        turns = self._rotary
+        if tokens is not None and tokens.dtype is not torch.bool:
+            turns = Rotary(turns.cos[tokens], turns.signed_sin[tokens])
+        if isinstance(self._memory, Uncached):
+            return self._memory.run_round(self._stack, hidden, turns, tokens)
+        rows, positions = self._rows, self._positions
         if tokens is not None:
-            turns, tokens = Rotary(turns.cos[tokens], turns.signed_sin[tokens]), tokens.cpu()
+            tokens = tokens.cpu()
             rows, positions = rows[tokens], positions[tokens]
         attend = self._memory.attention(round_index, rows, positions)
         return self._stack.run_round(hidden, turns, attend)
@@ -98,16 +88,35 @@ class Pass:
 
         def step(state: LoopState, round_index: int) -> tuple[LoopState, Signals]:
             previous, tokens, logits = state
-            hidden = self._run_round(previous, round_index, tokens)
+            some = None if len(tokens) == len(self._embedded) else tokens
+            hidden = self._run_round(previous, round_index, some)
             signals, logits = observe(hidden, previous, logits, round_index == 0)
             if record is not None:
-                record(tokens, hidden, signals, logits)
+                record(some, hidden, signals, logits)
             kept = logits.detach() if logits is not None and observe.compares_logits else None
             return (hidden, tokens, kept), signals
 
         tokens = torch.arange(len(self._embedded), device=self._embedded.device)
         run = run_adaptive(step, (self._embedded, tokens, None), policy, rounds, group=group)
         return run.state[0], run.index
+
+    def masking_exits(
+        self, rounds: int, policy: Policy, observe: Observer, record: Record
+    ) -> Tensor:
+        """The indices of `until_exit` in fixed shapes: a token that has left runs on, unseen."""
+        hidden, logits, running = self._embedded, None, None
+        memory = policy.start(len(hidden), hidden.device)
+        index = torch.zeros(len(hidden), dtype=torch.int64, device=hidden.device)
+        for round_index in range(rounds):
+            previous, hidden = hidden, self._run_round(hidden, round_index, running)
+            signals, logits = observe(hidden, previous, logits, round_index == 0)
+            record(running, hidden, signals, logits)
+            if round_index + 1 < rounds:
+                memory, stop = policy.step(memory, signals, round_index)
+                check_stop(stop, len(hidden))
+                running = ~stop if running is None else running & ~stop
+                index = index + running
+        return index
 
 
 def observe_all(states: list[Tensor], observe: Observer, record: Record) -> None:

@@ -1,6 +1,7 @@
 """Every round of every token of a batch, for training and evaluation."""
 
 from dataclasses import dataclass
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -9,7 +10,7 @@ from fastexit._core.autocast import without_autocast
 from fastexit._core.results import pytree
 from fastexit._core.signals import Signals, present
 from fastexit.models.observer import Head
-from fastexit.runtime.packing import PackedTokens
+from fastexit.runtime.packing import PackedTokens, keep_where
 
 
 @pytree
@@ -30,6 +31,22 @@ class Trajectory:
     """Each field [batch, tokens, rounds]. Those of the readout come with `logits`."""
     index: Tensor
     """[batch, tokens]: where the policy exits, or the last round without one. Padding is -1."""
+    loss: Tensor | None = None
+    """With `labels`: the objective, as a mean over the tokens that have a label to predict."""
+    round_losses: Tensor | None = None
+    """With `labels`: each round's cross-entropy, [batch, tokens, rounds], without gradient. It is 0
+    where a token has no label to predict. Without a gate, only a token's last round is read."""
+
+    def __getitem__(self, index: int | slice) -> Any:
+        """Of loss, logits, round_losses and gate_logits, those that are there.
+
+        transformers' Trainer takes the first as the loss, and the others as predictions.
+        """
+        outputs = self.loss, self.logits, self.round_losses, self.gate_logits
+        return tuple(x for x in outputs if x is not None)[index]
+
+    # Indexing alone would make Python iterate, over fields that vary with the call.
+    __iter__ = None
 
 
 class Recorder:
@@ -49,7 +66,9 @@ class Recorder:
         if self._keeps_logits and logits is not None:
             found["logits"] = logits
         for name, values in found.items():
-            if ran is not None and len(ran) < len(self._tokens.rows):
+            if ran is not None and ran.dtype is torch.bool:
+                values = keep_where(ran, values, self._not_run(values))
+            elif ran is not None:
                 with without_autocast(values):
                     values = self._not_run(values).index_put((ran,), values)
             self._fields.setdefault(name, []).append(values)
@@ -64,14 +83,20 @@ class Recorder:
         with without_autocast(rounds[0]):
             return torch.stack(rounds + not_run, 1)
 
-    def signals(self) -> Signals:
-        """Packed, each field [tokens, rounds]."""
-        names = [name for name in self._fields if name not in ("states", "logits")]
-        return Signals(**{name: self._stack(name) for name in names})
-
-    def trajectory(self, index: Tensor) -> Trajectory:
-        with without_autocast(index):
-            found = {name: self._tokens.unpack(self._stack(name), 0) for name in self._fields}
+    def packed(self, last: Tensor | None) -> Trajectory:
+        """Each field [tokens, rounds, ...]. `last` is None if every token ran every round."""
+        found = {name: self._stack(name) for name in self._fields}
         states, logits = found.pop("states"), found.pop("logits", None)
-        index = self._tokens.unpack(index, -1)
-        return Trajectory(states, logits, found.get("gate_logits"), Signals(**found), index)
+        if last is None:
+            last = torch.full_like(self._tokens.rows, self._rounds - 1)
+        return Trajectory(states, logits, found.get("gate_logits"), Signals(**found), last)
+
+
+def unpacked(packed: Trajectory, tokens: PackedTokens) -> Trajectory:
+    with without_autocast(packed.index):
+        signals = Signals(**{k: tokens.unpack(x, 0) for k, x in present(packed.signals).items()})
+        logits, losses = (
+            None if x is None else tokens.unpack(x, 0) for x in (packed.logits, packed.round_losses)
+        )
+        states, index = tokens.unpack(packed.states, 0), tokens.unpack(packed.index, -1)
+    return Trajectory(states, logits, signals.gate_logits, signals, index, packed.loss, losses)

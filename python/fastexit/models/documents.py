@@ -1,0 +1,81 @@
+"""The documents of a batch: one in each row, or several where `position_ids` return to 0."""
+
+import torch
+from torch import Tensor
+
+from fastexit._core.checks import INTEGER_DTYPES, as_tensor, check_device, check_dtype, check_values
+from fastexit.runtime.packing import PackedTokens
+from fastexit.runtime.token_grid import CausalGrid, DenseGrid, MaskedGrid, RaggedGrid
+
+IGNORED = -100
+
+
+class Documents:
+    positions: Tensor
+    """The rotary position of each packed token."""
+
+    def __init__(self, tokens: PackedTokens, position_ids: Tensor | None, limit: int) -> None:
+        self._tokens, self.positions = tokens, tokens.positions
+        self._numbers = None  # [batch, tokens]: how many documents have started in the row.
+        if position_ids is None:
+            return
+        if as_tensor("position_ids", position_ids).shape == (1, tokens.shape[1]):
+            position_ids = position_ids.expand(tokens.shape)
+        position_ids = self._at_real_tokens("position_ids", position_ids, 0)
+        check_values(
+            f"position_ids must be in [0, {limit}), by the config's max_positions",
+            position_ids,
+            lambda values: (values < 0) | (values >= min(limit, 2**62)),
+        )
+        self.positions = positions = tokens.pack(position_ids)
+        falls = (positions < positions.roll(1)) & (tokens.positions > 0)
+        check_values(
+            "position_ids may fall only to 0, which starts a document",
+            tokens.unpack(positions * falls, 0),
+            lambda values: values > 0,
+        )
+        self._numbers = tokens.unpack((positions == 0).long(), 0).cumsum(1)
+
+    def _at_real_tokens(self, name: str, values: Tensor, padding: int) -> Tensor:
+        tokens = self._tokens
+        check_dtype(name, as_tensor(name, values), INTEGER_DTYPES)
+        check_device(name, values, tokens.rows.device)
+        if values.shape != tokens.shape:
+            raise ValueError(
+                f"{name} must have the shape of input_ids, {list(tokens.shape)}, "
+                f"got {list(values.shape)}"
+            )
+        return values.long() if tokens.mask is None else values.long().where(tokens.mask, padding)
+
+    def targets(self, labels: Tensor, vocabulary: int) -> Tensor:
+        """For each packed token, the label of the next real token of its document."""
+        labels = self._at_real_tokens("labels", labels, IGNORED)
+        check_values(
+            f"labels must be in [0, {vocabulary}), or {IGNORED}",
+            labels,
+            lambda values: ((values < 0) & (values != IGNORED)) | (values >= vocabulary),
+        )
+        tokens, width = self._tokens, labels.shape[1]
+        if self._numbers is not None:
+            labels = labels.masked_fill(tokens.unpack(self.positions, 0) == 0, IGNORED)
+        shifted = torch.nn.functional.pad(labels, (0, 1), value=IGNORED)[:, 1:]
+        if tokens.mask is not None:
+            # The last column holds no label, and stands for "no real token follows".
+            columns = torch.arange(width, device=labels.device)
+            before_real = columns.where(tokens.mask.roll(-1, 1), width - 1)
+            nearest = before_real.flip(1).cummin(1).values.flip(1)
+            shifted = shifted.gather(1, nearest).where(tokens.mask, IGNORED)
+        return tokens.pack(shifted)
+
+    def grid(self, running: Tensor | None = None) -> CausalGrid:
+        """Attention among all the tokens, or the `running` ones, as `Uncached` gives those."""
+        tokens, numbers = self._tokens, self._numbers
+        if tokens.mask is None and numbers is None and running is None:
+            return DenseGrid(*tokens.shape)
+        if tokens.keeps_padding:
+            visible = tokens.mask if running is None else tokens.unpack(running, 0)
+            return MaskedGrid(visible, numbers)
+        owners = tokens.rows
+        if numbers is not None:
+            owners = owners * (tokens.shape[1] + 1) + tokens.pack(numbers)
+        return RaggedGrid((owners if running is None else owners[running]).cpu(), owners.device)

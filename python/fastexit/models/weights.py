@@ -1,0 +1,120 @@
+"""A model's weights under the names of a checkpoint, whatever wraps, ties or shards them."""
+
+import re
+from collections.abc import Collection, Iterator, Mapping
+from contextlib import contextmanager
+from functools import reduce
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from fastexit._core.checks import check_dtype
+from fastexit.ops.sharding import is_dtensor
+
+EMBEDDING, READOUT = "model.embed_tokens.weight", "lm_head.weight"
+# What DDP, torch.compile, checkpoint wrappers and FSDP add to the keys of a state dict.
+_WRAPPER = re.compile(r"^module\.|\b_(orig_mod|[a-z]+_wrapped_module)\.")
+_LEAVES = (nn.Linear, nn.Embedding, nn.RMSNorm)
+
+
+def some(names: Collection[str]) -> str:
+    more = f" and {len(names) - 5} more" if len(names) > 5 else ""
+    return ", ".join(sorted(names)[:5]) + more
+
+
+def unwrapped(weights: Mapping[str, Tensor]) -> dict[str, Tensor]:
+    plain: dict[str, Tensor] = {}
+    for name, weight in weights.items():
+        if plain.setdefault(_WRAPPER.sub("", name), weight) is not weight:
+            raise ValueError(f"{name} is there twice, with and without the name of a wrapper")
+    return plain
+
+
+def fill_in_tied(weights: dict[str, Tensor]) -> None:
+    """A tied weight may be stored under either of its names, or both."""
+    shared = weights.get(EMBEDDING, weights.get(READOUT))
+    if shared is not None:
+        weights[EMBEDDING] = shared
+        if not weights.setdefault(READOUT, shared).equal(shared):
+            raise ValueError(
+                f"tie_word_embeddings is set, but {READOUT} is not the embedding. To keep both, "
+                "set it to false"
+            )
+
+
+def check_weights(
+    weights: Mapping[str, Tensor], expected: Mapping[str, Tensor], owner: str
+) -> None:
+    problems = [
+        f"{problem}: {some(names)}"
+        for problem, names in (
+            ("lacks weights", expected.keys() - weights.keys()),
+            ("has weights that its config has no place for", weights.keys() - expected.keys()),
+        )
+        if names
+    ]
+    if problems:
+        raise ValueError(f"the {owner} {'; and it '.join(problems)}")
+    for name, weight in weights.items():
+        check_dtype(name, weight)
+        if weight.is_meta:
+            raise ValueError(f"{name} has no values: it is on the meta device")
+        if weight.shape != expected[name].shape:
+            raise ValueError(
+                f"{name} must have shape {list(expected[name].shape)} by the {owner}'s config, "
+                f"got {list(weight.shape)}"
+            )
+
+
+def check_modules(model: nn.Module, blank: nn.Module) -> None:
+    """Weights that fit say nothing of a module that was swapped, or of a norm's epsilon."""
+    for name, expected in blank.named_modules():
+        kind = next((leaf for leaf in _LEAVES if isinstance(expected, leaf)), type(expected))
+        found = model.get_submodule(name)
+        inside: Any = next((one for one in found.modules() if isinstance(one, kind)), None)
+        if inside is None or kind.extra_repr(inside) != kind.extra_repr(expected):
+            raise ValueError(
+                f"the model's config cannot describe {name}: it would load as "
+                f"{kind.__name__}({kind.extra_repr(expected)}), "
+                f"and is {type(found).__name__}({found.extra_repr()})"
+            )
+
+
+def gathered(weights: Mapping[str, Tensor], keeps: bool) -> dict[str, Tensor]:
+    """Whole, each in its own memory, and in one dtype that rounds none of them.
+
+    Every rank takes part. One that `keeps` nothing holds only one weight at a time.
+    """
+    dtype = reduce(torch.promote_types, (weight.dtype for weight in weights.values()))
+    whole, addresses = {}, set()
+    for name, weight in weights.items():
+        if is_dtensor(weight):
+            weight = weight.full_tensor().cpu()  # type: ignore[attr-defined]
+        if keeps:
+            is_shared = weight.untyped_storage().data_ptr() in addresses
+            whole[name] = weight.to(dtype, copy=is_shared)
+            addresses.add(whole[name].untyped_storage().data_ptr())
+    return whole
+
+
+def _mesh(weights: Mapping[str, Tensor]) -> Any:
+    meshes = [x.device_mesh for x in weights.values() if hasattr(x, "device_mesh")]
+    return max(meshes, key=lambda mesh: mesh.size(), default=None)
+
+
+@contextmanager
+def one_writer(weights: Mapping[str, Tensor]) -> Iterator[bool]:
+    """Whether this rank writes. Those that share the weights wait for it, and fail if it does."""
+    if (mesh := _mesh(weights)) is None:
+        yield True
+        return
+    failed = torch.ones((), device=mesh.device_type)
+    try:
+        yield not any(mesh.get_coordinate())
+        failed.zero_()
+    finally:
+        for group in mesh.get_all_groups():
+            torch.distributed.all_reduce(failed, group=group)
+    if failed:
+        raise OSError("the checkpoint was not written: see the error of the first rank")
