@@ -1,0 +1,103 @@
+"""Trains a byte-level looped language model on Python's own help text, then decodes with it.
+
+python examples/byte_model.py                          # about a minute on two cores
+python examples/byte_model.py --steps 5000 --save lm   # a better model, kept in the folder lm
+"""
+
+import argparse
+from math import log
+from pydoc_data.topics import topics
+
+import fastexit as fx
+import torch
+from fastexit.models import DecoderConfig, LoopedDecoder
+from tqdm import trange
+
+CONFIG = DecoderConfig(vocab_size=256, hidden_size=96, mlp_size=256, layers=2, heads=3, rounds=4)
+STEPS, BATCH, WINDOW, HELD_OUT_BYTES = 500, 8, 128, 16384
+PROMPT, NEW_BYTES = "The return value of ", 100
+POLICY = fx.policies.CdfThreshold(0.5)
+
+
+def as_ids(text: str) -> torch.Tensor:
+    return torch.tensor(list(text.encode()))
+
+
+def as_text(ids: torch.Tensor) -> str:
+    return bytes(ids.tolist()).decode(errors="replace")
+
+
+def help_text() -> torch.Tensor:
+    """Each paragraph once: the topics quote each other, which would leak into the held-out text."""
+    paragraphs = (part for name in sorted(topics) for part in topics[name].split("\n\n"))
+    return as_ids("\n".join(dict.fromkeys(" ".join(part.split()) for part in paragraphs)))
+
+
+def held_out_text() -> torch.Tensor:
+    """The bytes that `train` never sees, as token ids."""
+    return help_text()[-HELD_OUT_BYTES:]
+
+
+def train(steps: int = STEPS, device: str = "cpu", seed: int = 0) -> LoopedDecoder:
+    torch.manual_seed(seed)
+    model = LoopedDecoder(CONFIG).to(device)
+    # Without the entropy term the gate settles on one round, and the others learn nothing.
+    model.objective = {"exit_entropy_weight": 0.05}
+    windows = help_text()[:-HELD_OUT_BYTES].to(device).unfold(0, WINDOW, 1)
+    optimizer = torch.optim.AdamW(model.parameters(), 3e-3, betas=(0.9, 0.95), fused=True)
+    schedule = torch.optim.lr_scheduler.LambdaLR(
+        optimizer, lambda step: min((step + 1) / 30, 1, 3 * (1 - step / steps))
+    )
+    for _ in (bar := trange(steps, desc="training", unit="step")):
+        ids = windows[torch.randint(len(windows), (BATCH,))]
+        found = model(ids, labels=ids)
+        optimizer.zero_grad()
+        found.loss.backward()
+        torch.nn.utils.clip_grad_norm_(model.parameters(), 1.0)
+        optimizer.step()
+        schedule.step()
+        bar.set_postfix_str(f"bits a byte by round: {bits_by_round(found)}", refresh=False)
+    return model.eval()
+
+
+def bits_by_round(found: fx.models.Trajectory) -> str:
+    bits = found.round_losses[:, :-1].mean((0, 1)) / log(2)  # A row's last byte predicts nothing.
+    return " ".join(f"{value:.2f}" for value in bits.tolist())
+
+
+@torch.no_grad()
+def show_held_out(model: LoopedDecoder) -> None:
+    ids = held_out_text().view(-1, WINDOW).to(model.device)
+    print(f"held-out bits a byte by round: {bits_by_round(model(ids, labels=ids))}")
+
+
+def show_decoding(model: LoopedDecoder) -> None:
+    prompt = as_ids(PROMPT)[None].to(model.device)
+    for name, policy in (("every round", None), ("early exit", POLICY)):
+        generator = torch.Generator(model.device).manual_seed(0)
+        made = model.generate(
+            prompt, NEW_BYTES, policy=policy, temperature=0.6, generator=generator
+        )
+        print(f"\n{name}, {made.index.float().mean() + 1:.2f} rounds a byte:")
+        print(ascii(as_text(made.tokens[0])))
+
+
+def main(arguments: list[str] | None = None) -> None:
+    parser = argparse.ArgumentParser(
+        description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
+    )
+    parser.add_argument("--steps", type=int, default=STEPS, help=f"default: {STEPS}")
+    parser.add_argument("--save", metavar="FOLDER", help="write the trained model there")
+    parser.add_argument("--device", default="cpu")
+    options = parser.parse_args(arguments)
+    if options.steps < 1:
+        parser.error(f"--steps must be at least 1, got {options.steps}")
+    model = train(options.steps, options.device)
+    if options.save:
+        model.save_pretrained(options.save)
+    show_held_out(model)
+    show_decoding(model)
+
+
+if __name__ == "__main__":
+    main()
