@@ -1,4 +1,4 @@
-"""Reading and writing Ouro checkpoints."""
+"""Reading checkpoints."""
 
 import json
 from dataclasses import replace

@@ -81,6 +81,7 @@ SWITCHES = [
     [
         *((name, True) for name in SWITCHES),
         ("emb_neighbor_num", 4),
+        ("model_type", None),
         ("num_loops", None),
         ("num_loops", 0),
         ("loop_loss_weights", 0.5),

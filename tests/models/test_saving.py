@@ -25,6 +25,11 @@ EMBEDDING, HEAD = "model.embed_tokens.weight", "lm_head.weight"
 pytestmark = pytest.mark.filterwarnings("error:.*does not know")
 
 
+class Capped(nn.Linear):
+    def forward(self, x):
+        return super().forward(x).tanh()
+
+
 def tiny(**changes):
     first = LoopedDecoder.from_pretrained(TINY)
     model = LoopedDecoder(replace(first.config, **changes))
@@ -207,6 +212,7 @@ def test_under_fsdp(tmp_path, tied):
         (lambda m: nn.utils.parametrizations.weight_norm(m.lm_head), "lm_head.parametrizations"),
         (lambda m: setattr(m.model, "norm", nn.LayerNorm(32, bias=False)), "is LayerNorm"),
         (lambda m: setattr(m.model.norm, "eps", 0.1), "model.norm: .* eps=0.1"),
+        (lambda m: setattr(m, "lm_head", Capped(32, 64, False)), "lm_head: .* is Capped"),
         (lambda m: m.to("meta"), "has no values"),
         (lambda m: m.to(torch.float8_e5m2), "one of the dtypes"),
         (lambda m: m.config.other_settings.update(hidden_act="gelu"), "hidden_act"),

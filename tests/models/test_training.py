@@ -18,6 +18,7 @@ from torch.utils.checkpoint import checkpoint
 
 from benchmarks.memory import peak_bytes
 from tests.models.by_hand import RULES, TINY, padded_prompts, tiny_model
+from tests.models.test_saving import Capped
 from tests.ranks import run_on_ranks
 
 GATE = policies.CdfThreshold(0.6)
@@ -133,9 +134,10 @@ def test_bad_input(name, values, message):
 
 def test_a_head_that_does_more_than_its_weight_is_refused():
     model, ids = tiny_model(), torch.randint(64, (1, 3))
-    model.lm_head = torch.nn.Sequential(model.lm_head, torch.nn.Tanh())
-    with pytest.raises(TypeError, match=r"lm_head, which must be an nn.Linear"):
-        model(ids, labels=ids)
+    for head in (torch.nn.Sequential(model.lm_head, torch.nn.Tanh()), Capped(32, 64)):
+        model.lm_head = head
+        with pytest.raises(TypeError, match=r"lm_head, which must be a plain nn.Linear"):
+            model(ids, labels=ids)
 
 
 def test_loss_scaling(device):

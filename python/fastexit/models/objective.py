@@ -58,9 +58,10 @@ def token_loss(
     `last` is the index of the last round that each token ran, or None if they all ran every one.
     The loss is the sum over `divisor`, or else the mean.
     """
-    if not isinstance(head, nn.Linear):
+    is_plain = type(head).forward.__module__.startswith(("torch.nn.", "fastexit."))
+    if not isinstance(head, nn.Linear) or not is_plain:
         raise TypeError(
-            f"labels= multiplies by the weight of lm_head, which must be an nn.Linear, got "
+            f"labels= multiplies by the weight of lm_head, which must be a plain nn.Linear, got "
             f"{type(head).__name__}. For another head, make the loss from .logits"
         )
     states, gate_logits = packed.states, packed.gate_logits

@@ -122,7 +122,8 @@ def to_fields(settings: Mapping[str, Any]) -> dict[str, Any]:
         given["num_loops"] = len(weights) + 1
     for field in _REQUIRED:
         if keys[field] not in given:
-            raise ValueError(f"{keys[field]} is missing")
+            also = "" if "model_type" in given else ", and so is model_type, taken to be 'ouro'"
+            raise ValueError(f"{keys[field]} is missing{also}")
     fields = {field: given[key] for field, key in keys.items() if key in given}
     return fields | {"other_settings": others}
 

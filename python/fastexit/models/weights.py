@@ -73,7 +73,11 @@ def check_modules(model: nn.Module, blank: nn.Module) -> None:
         kind = next((leaf for leaf in _LEAVES if isinstance(expected, leaf)), type(expected))
         found = model.get_submodule(name)
         inside: Any = next((one for one in found.modules() if isinstance(one, kind)), None)
-        if inside is None or kind.extra_repr(inside) != kind.extra_repr(expected):
+        if (
+            inside is None
+            or kind.extra_repr(inside) != kind.extra_repr(expected)
+            or (name and type(inside).forward not in (kind.forward, type(expected).forward))
+        ):
             raise ValueError(
                 f"the model's config cannot describe {name}: it would load as "
                 f"{kind.__name__}({kind.extra_repr(expected)}), "
