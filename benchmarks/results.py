@@ -10,6 +10,8 @@ import torch
 
 FOLDER = Path(__file__).parent / "results"
 Suite = dict[str, Any]
+# Contenders that do only what no implementation can avoid.
+FLOORS = ("copy", "products")
 
 
 @dataclass(frozen=True)
@@ -22,7 +24,7 @@ class Row:
 
     @property
     def peers(self) -> list[str]:
-        return [name for name in self.contenders if name not in ("fastexit", "copy")]
+        return [name for name in self.contenders if name not in ("fastexit", *FLOORS)]
 
     @property
     def best_peer(self) -> str:

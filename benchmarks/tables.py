@@ -1,6 +1,6 @@
 """Markdown tables of results."""
 
-from benchmarks.results import Row
+from benchmarks.results import FLOORS, Row
 
 
 def duration(seconds: float) -> str:
@@ -34,6 +34,15 @@ def early_exit_cells(row: Row) -> dict[str, str]:
     return found
 
 
+def memory_cells(row: Row) -> dict[str, str]:
+    ours = row.contenders["fastexit"]
+    return {
+        "job": row.name,
+        "peak memory": size(ours["peak_bytes"]),
+        "without the states' gradient": size(ours["peak_bytes"] - ours["gradient_bytes"]),
+    }
+
+
 def headroom_cells(job: str, counts: dict[str, float]) -> dict[str, str]:
     return {
         "job": job,
@@ -49,12 +58,14 @@ def headroom_cells(job: str, counts: dict[str, float]) -> dict[str, str]:
 def cells(row: Row) -> dict[str, str]:
     if "ideal" in row.contenders["fastexit"]:
         return early_exit_cells(row)
+    if "gradient_bytes" in row.contenders["fastexit"]:
+        return memory_cells(row)
     found = {"job": row.name, "fastexit": duration(row.seconds("fastexit"))}
     if row.peers:
         found["best peer"] = f"{duration(row.seconds(row.best_peer))} ({row.best_peer})"
         found["speed-up"] = f"{row.speed_up:.2f}x"
-    if "copy" in row.contenders:
-        found["over the floor"] = f"{row.seconds('fastexit') / row.seconds('copy'):.2f}x"
+    for floor in row.contenders.keys() & FLOORS:
+        found["over the floor"] = f"{row.seconds('fastexit') / row.seconds(floor):.2f}x"
     if "peak_bytes" in row.contenders["fastexit"]:
         found["peak memory"] = size(row.contenders["fastexit"]["peak_bytes"])
         if row.peers:

@@ -11,6 +11,7 @@
 #include "api/backends.h"
 #include "api/gate_round.h"
 #include "api/halt.h"
+#include "api/head.h"
 #include "api/loss.h"
 #include "api/retire_rows.h"
 #include "api/signals.h"
@@ -148,6 +149,7 @@ PYBIND11_MODULE(_native, module) {
   define(kernels, LossKernels{});
   define(kernels, StateKernels{});
   define(kernels, SignalKernels{});
+  define(kernels, HeadKernels{});
   define(kernels, GateRoundKernels{});
   define(kernels, RetireRowsKernels{});
 }

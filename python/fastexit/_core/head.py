@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from fastexit._core.checks import (
+    FLOAT_DTYPES,
     INTEGER_DTYPES,
     as_int,
     as_tensor,
@@ -90,6 +91,8 @@ def parse_head(
 def check_head(head: Head) -> None:
     check_states(head.as_states())
     state, weight, bias = head.states[0], head.weight, head.bias
+    if head.dtype not in FLOAT_DTYPES:
+        raise TypeError(f"the head can multiply in one of {FLOAT_DTYPES}, got {head.dtype}")
     check_device("weight", weight, state.device)
     if weight.dim() != 2 or weight.shape[1] != state.shape[-1]:
         raise ValueError(

@@ -25,7 +25,7 @@ from fastexit._core.head import (
     parse_targets,
 )
 from fastexit._core.states import check_like
-from fastexit.ops.head_chunks import Gradients, fill_losses, fill_readout
+from fastexit.ops.head_chunks import Gradients, empty_operand, fill_losses, fill_readout
 from fastexit.ops.launch import are_plain
 from fastexit.reference import head as reference
 from fastexit.reference.loss import weighted
@@ -38,11 +38,19 @@ def _parameters(head: Head) -> list[Tensor]:
     return [*head.states, head.weight, *([] if head.bias is None else [head.bias])]
 
 
-def _is_transformed(tensors: list[Tensor]) -> bool:
-    """By vmap, jvp and their kin, which have rules only for the reference."""
-    return not torch.compiler.is_compiling() and any(
+def _wants_reference(tensors: list[Tensor]) -> bool:
+    """vmap, jvp and their kin have no rules for these ops, and nor has ONNX."""
+    if torch.compiler.is_compiling():
+        return torch.compiler.is_exporting() and torch.onnx.is_in_onnx_export()
+    return any(
         torch.func.debug_unwrap(x) is not x or unpack_dual(x).tangent is not None for x in tensors
     )
+
+
+def _require(**tensors: Tensor | None) -> None:
+    for name, tensor in tensors.items():
+        if tensor is None:
+            raise TypeError(f"the head's ops need a tensor for {name}, got None")
 
 
 def _parse_loss(args: Sequence[Any]) -> tuple[Any, ...]:
@@ -52,6 +60,7 @@ def _parse_loss(args: Sequence[Any]) -> tuple[Any, ...]:
 
 def _zeros(head: Head, targets: Targets, mass: Tensor, wanted: list[bool]) -> list[Tensor]:
     """The losses, then the gradients that are wanted: of the states, the weight and the bias."""
+    _require(weight=head.weight, targets=targets.classes, counted=targets.counted, mass=mass)
     check_head(head)
     check_targets(head, targets)
     wide = result_dtype(head.dtype)
@@ -62,7 +71,7 @@ def _zeros(head: Head, targets: Targets, mass: Tensor, wanted: list[bool]) -> li
     return [
         mass.new_zeros(mass.shape),
         *(x.new_zeros(x.shape, dtype=of_states) for x in head.states if wanted[0]),
-        *(x.new_zeros(x.shape, dtype=wide) for x in of_head if x is not None),
+        *(empty_operand(x, x.shape, wide)[0].zero_() for x in of_head if x is not None),
     ]
 
 
@@ -121,7 +130,7 @@ def _scaled(gradient: Tensor | None, factor: Tensor) -> Tensor | None:
 
 
 def _reference_gradients(ctx: Any, grad: Tensor) -> tuple[Gradients, Tensor]:
-    """Those of the head and of the mass, in a form that can be differentiated again."""
+    """Those of the head and of the mass, in a form that can be differentiated or batched."""
     head, targets, mass = _saved_call(ctx)
 
     def total(states: list[Tensor], weight: Tensor, bias: list[Tensor], mass: Tensor) -> Tensor:
@@ -141,7 +150,7 @@ def _backward(ctx: Any, grads: list[Tensor | None]) -> tuple[Any, ...]:
     wanted = [any(of_states), of_weight, of_bias]
     if grad is None:
         found, of_mass = Gradients([], None, None), None
-    elif torch.is_grad_enabled():
+    elif torch.is_grad_enabled() or (type(grad) is Tensor and not are_plain([grad])):  # Batched.
         found, of_mass = _reference_gradients(ctx, grad)
     else:
         of_mass, found = ctx.slopes * grad[..., None], Gradients([], None, None)
@@ -166,7 +175,7 @@ def head_loss(
 
     A sum's gradients are known up to one factor as soon as its logits are, so they are made now.
     """
-    if _is_transformed([*_parameters(head), *targets, mass]):
+    if _wants_reference([*_parameters(head), *targets, mass]):
         return reference.head_loss(head, targets, mass, summed, validate)
     ahead = summed and torch.is_grad_enabled()
     groups = head.states, [head.weight], [] if head.bias is None else [head.bias]
@@ -182,8 +191,10 @@ def _parse_readout(args: Sequence[Any]) -> tuple[Head, Targets | None]:
 
 def _empty_readout(*args: Any) -> list[Tensor]:
     head, targets = _parse_readout(args)
+    _require(weight=head.weight)
     check_head(head)
     if targets is not None:
+        _require(counted=targets.counted)
         check_targets(head, targets)
     dtypes = [torch.int64] + [result_dtype(head.dtype)] * (4 if targets is None else 5)
     return [head.weight.new_empty(head.as_states().weight_shape(), dtype=x) for x in dtypes]
@@ -233,7 +244,7 @@ def linear_readout(
     """
     head = parse_head(states, weight, bias)
     parsed = None if targets is None else parse_targets(head, targets, ignore_index)
-    if _is_transformed([*_parameters(head), *(parsed or ())]):
+    if _wants_reference([*_parameters(head), *(parsed or ())]):
         return as_readout(reference.head_readout(head, parsed))
     with torch.no_grad():
         return as_readout(_readout_op(*head, *(parsed or (None, None))))

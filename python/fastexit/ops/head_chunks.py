@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from fastexit._core.head import Head, Targets
+from fastexit.ops.allocation import quickly
 from fastexit.ops.launch import has_kernels, launch
 from fastexit.ops.row_layout import DTYPE_NAMES
 from fastexit.ops.signals import readout_signals
@@ -19,6 +20,7 @@ LEAST_CHUNK_BYTES = 32 * 2**20
 CHUNK_BYTES_A_WEIGHT = 3
 # Matrix products work in tiles of rows, and a partial tile costs as much as a whole one.
 _ROW_MULTIPLE = 64
+_LINE_BYTES = 128
 # The part of a 16-bit product that is added to a float32 sum while it is still in the CPU's cache.
 _TILE_ELEMENTS = 2**20
 # float16 logits take their gradient with the largest weight scaled to this, lest it underflow.
@@ -33,11 +35,30 @@ class Gradients(NamedTuple):
     bias: Tensor | None
 
 
+@quickly
+def empty_operand(like: Tensor, shape: Sequence[int], dtype: torch.dtype) -> list[Tensor]:
+    """On huge pages, since a product walks across the rows of its operands."""
+    return [like.new_empty(shape, dtype=dtype)]
+
+
 def cross_entropy_in_place(
     logits: Tensor, classes: Tensor, weights: Tensor | None, losses: Tensor
 ) -> None:
     """Fills `losses`. With `weights`, the [rows, vocabulary] logits become their gradient."""
-    reference.cross_entropy_in_place(logits, classes, weights, losses)
+    if not has_kernels(logits):
+        reference.cross_entropy_in_place(logits, classes, weights, losses)
+        return
+    args = {
+        "logits": logits,
+        "dtype": DTYPE_NAMES[logits.dtype],
+        "rows": logits.shape[0],
+        "vocabulary": logits.shape[1],
+        "row_stride": logits.stride(0),
+        "targets": classes,
+        "weights": weights,
+        "losses": losses,
+    }
+    launch("cross_entropy", args, logits)
 
 
 def _chunk_rows(head: Head, rows: int, buffers: int = 1) -> int:
@@ -58,10 +79,10 @@ class _Projection:
         self.bias = None if head.bias is None else head.bias.to(head.dtype)
 
     def empty_logits(self, rows: int) -> Tensor:
-        """On a GPU, rows start on 16 bytes whatever the vocabulary, as the fastest loads need."""
-        vocabulary = self.weight.shape[0]
-        padding = 0 if self.weight.is_cpu else -vocabulary % 8
-        return self.weight.new_empty(rows, vocabulary + padding)[:, :vocabulary]
+        """Rows are an odd number of lines apart: aligned, and spread over a cache's sets."""
+        vocabulary, line = self.weight.shape[0], _LINE_BYTES // self.weight.itemsize
+        stride = (-(-vocabulary // line) | 1) * line if vocabulary > line else vocabulary
+        return empty_operand(self.weight, (rows, stride), self.weight.dtype)[0][:, :vocabulary]
 
     def logits(self, states: Tensor, buffer: Tensor) -> Tensor:
         if self.bias is None:
