@@ -85,7 +85,7 @@ class LoopedDecoder(nn.Module):
         super().__init__()
         self.config, self.objective = _as_config(config), {}
         self._recomputation: Recomputation | None = None
-        self.register_state_dict_post_hook(_copy_tied_head)
+        self.register_state_dict_post_hook(_copy_tied_head)  # type: ignore[no-untyped-call]
         self.model = Stack(config)
         self.lm_head = nn.Linear(config.hidden_size, config.vocab_size, bias=False)
         for module in self.modules():
@@ -123,7 +123,8 @@ class LoopedDecoder(nn.Module):
         `config` stands in for config.json, which transformers' Trainer does not write.
         """
         check_float_dtype(dtype)
-        folder, objective = checkpoint.find_folder(folder_or_hub_id, revision), {}
+        folder = checkpoint.find_folder(folder_or_hub_id, revision)
+        objective: dict[str, Any] = {}
         if config is None:
             config, objective = checkpoint.read_config(folder)
         stored = checkpoint.read_weights(folder)

@@ -78,12 +78,13 @@ class RaggedGrid:
         if not counts.diff().any():
             return
         starts, classes = counts.cumsum(0) - counts, (counts.max() / counts).log2().long()
-        self._shapes, cells, first_cells = [], [], torch.empty_like(counts)
+        self._shapes, first_cells = [], torch.empty_like(counts)
+        cells: list[Tensor] = []
         for members in (classes == one for one in classes.unique()):
             own = counts[members, None]
             ranks = torch.arange(int(own.max()), device="cpu").minimum(own - 1)
             offsets = torch.arange(len(own), device="cpu") * ranks.shape[1]
-            first_cells[members] = sum(map(len, cells)) + offsets
+            first_cells[members] = sum(len(earlier) for earlier in cells) + offsets
             cells.append((starts[members, None] + ranks).flatten())
             self._shapes.append((len(own), ranks.shape[1]))
         places = torch.arange(len(rows), device="cpu") + (first_cells - starts)[sequence]
