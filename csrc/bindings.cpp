@@ -12,6 +12,7 @@
 #include "api/decode.h"
 #include "api/gate_round.h"
 #include "api/halt.h"
+#include "api/head.h"
 #include "api/loss.h"
 #include "api/retire_rows.h"
 #include "api/signals.h"
@@ -158,6 +159,7 @@ PYBIND11_MODULE(_native, module) {
   define(kernels, LossKernels{});
   define(kernels, StateKernels{});
   define(kernels, SignalKernels{});
+  define(kernels, HeadKernels{});
   define(kernels, GateRoundKernels{});
   define(kernels, RetireRowsKernels{});
   define(kernels, DecodeKernels{});
