@@ -15,6 +15,13 @@ def tiny_model(device="cpu"):
     return LoopedDecoder.from_pretrained(TINY, dtype=torch.float64, device=device)
 
 
+def trained_model(device="cpu"):
+    """Most of its early guesses are right."""
+    return LoopedDecoder.from_pretrained(
+        TINY.with_name("trained-lm"), dtype=torch.float64, device=device
+    )
+
+
 def run_by_hand(model, ids, rule, policy, forced=0):
     """Logits [tokens, rounds, vocabulary] and exits. The first `forced` tokens run every round."""
     config, count = model.config, len(ids)

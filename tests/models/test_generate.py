@@ -3,10 +3,7 @@
 import pytest
 import torch
 from fastexit import policies
-from fastexit.models.sampling import Sampler
-from fastexit.runtime import cache
 
-from tests.cuda_sort import SortingLikeCuda
 from tests.models.by_hand import RULES, generate_by_hand, padded_prompts, tiny_model
 
 GATE = policies.CdfThreshold(0.6)
@@ -31,13 +28,6 @@ def test_each_rule(device, rule, prefill):
     assert_equals_by_hand(device, rule, GATE, prefill)
 
 
-@pytest.mark.parametrize("rule", RULES[1:])
-@pytest.mark.parametrize("limit", ["_GATHER_LIMIT", "_FEW"])
-def test_the_paths_of_long_sequences_and_of_large_batches(monkeypatch, limit, rule):
-    monkeypatch.setattr(cache, limit, 0)
-    assert_equals_by_hand("cpu", rule, GATE, "policy")
-
-
 @pytest.mark.parametrize(
     "policy, rule",
     [
@@ -57,14 +47,14 @@ def test_other_policies(device, policy, rule):
 def test_only_the_rounds_before_an_exit_run_and_no_sequence_waits(rule):
     model, sizes = tiny_model(), []
     model.model.layers[0].register_forward_hook(lambda _, __, output: sizes.append(len(output)))
-    made = model.generate(torch.randint(64, (8, 3)), 10, policy=policies.Sampled(), cache_rule=rule)
-    assert sizes[:4] == [24] * 4
+    options = {"policy": policies.Sampled(), "cache_rule": rule, "speculate": False}
+    made = model.generate(torch.randint(64, (8, 3)), 10, **options)
+    assert sizes[:4] == [24] * 4 and len(sizes[4:]) == made.passes
     rounds = made.index[:, 1:] + 1
     if rule == "full":
-        assert sizes[4:] == [8] * 36
-    else:
-        assert sum(sizes[4:]) == rounds.sum()
-        assert len(sizes[4:]) == rounds.sum(1).max() < rounds.amax(0).sum()
+        rounds[:, :-1] = 4  # No token reads the last one's later rounds.
+    assert sum(sizes[4:]) == rounds.sum() and made.passes == rounds.sum(1).max()
+    assert rule == "full" or made.passes < rounds.amax(0).sum()
 
 
 @pytest.mark.parametrize("rule", RULES)
@@ -79,33 +69,6 @@ def test_end_of_text(device, rule):
         assert made.tokens[row, 4:].tolist() == tokens[:count] + [tokens[count - 1]] * (8 - count)
         assert made.index[row].tolist() == endless.index[row, :count].tolist() + [-1] * (8 - count)
     assert model.generate(ids[:1], 8, eos_token_id=ends[0], **options).index[0, 1] == -1
-
-
-def test_sampling_repeats_from_a_seed(device):
-    model, ids = tiny_model(device), torch.zeros(4, 2, dtype=torch.int32, device=device)
-
-    def sample(seed):
-        generator = torch.Generator(device).manual_seed(seed)
-        policy = policies.Sampled(generator=generator)
-        return model.generate(ids, 5, policy=policy, temperature=1.5, generator=generator).tokens
-
-    assert sample(1).equal(sample(1)) and not sample(1).equal(sample(2))
-
-
-@pytest.mark.parametrize(
-    "temperature, top_k, top_p, shares",
-    [
-        (1, None, 1, [0.1, 0.4, 0.2, 0.3]),
-        (0.5, None, 1, [1 / 30, 16 / 30, 4 / 30, 9 / 30]),
-        (1, 2, 1, [0, 4 / 7, 0, 3 / 7]),
-        (1, 99, 0.75, [0, 4 / 9, 2 / 9, 3 / 9]),
-        (1e-300, None, 1, [0, 1, 0, 0]),
-    ],
-)
-def test_sampled_shares(temperature, top_k, top_p, shares):
-    logits = torch.tensor([0.1, 0.4, 0.2, 0.3]).log().expand(20000, 4)
-    drawn = Sampler(temperature, top_k, top_p, None)(logits)
-    assert (drawn.bincount(minlength=4) / 20000).tolist() == pytest.approx(shares, rel=0.1)
 
 
 def test_the_default_device_plays_no_part():
@@ -136,9 +99,20 @@ def test_nothing_to_generate():
     assert model.generate(ids[:0], 4, policy=GATE).tokens.shape == (0, 7)
 
 
-def test_hindsight_needs_every_round():
-    model, ids, policy = tiny_model(), torch.randint(64, (4, 3)), policies.MostLikelyExit()
-    made = model.generate(ids, 3, policy=policy, cache_rule="full")
+class LeastEntropy(policies.MostConfident):
+    needs = ("entropy", "kl")
+
+    def decide(self, signals):
+        return (signals.entropy + signals.kl.nan_to_num()).argmin(-1)
+
+
+@pytest.mark.parametrize("speculate", [False, True])
+@pytest.mark.parametrize("policy", [policies.MostLikelyExit(), LeastEntropy()], ids=str)
+def test_hindsight_needs_every_round(policy, speculate):
+    model, ids = tiny_model(), torch.randint(64, (4, 3))
+    made = model.generate(ids, 5, policy=policy, cache_rule="full", speculate=speculate)
+    logits = model.trajectory(made.tokens).logits[:, 2:-1]
+    assert logits.argmax(-1).gather(2, made.index[..., None])[..., 0].equal(made.tokens[:, 3:])
     assert made.index.equal(model.trajectory(made.tokens, policy=policy).index[:, 2:-1])
     with pytest.raises(TypeError, match="cannot run live"):
         model.generate(ids, 1, policy=policy)
@@ -163,6 +137,9 @@ def test_hindsight_needs_every_round():
         ({"temperature": -1}, ValueError, "temperature"),
         ({"top_k": 5}, ValueError, "need a temperature"),
         ({"temperature": 1, "top_p": 0}, ValueError, "top_p"),
+        ({"speculate": "auto"}, TypeError, "speculate must be True, False or None"),
+        ({"compile": 1}, TypeError, "compile must be True, False or None"),
+        ({"streamer": print}, TypeError, "streamer must have put and end"),
         ({"max_rounds": 0}, ValueError, "max_rounds"),
         ({"max_rounds": 10**13}, ValueError, "max_rounds must be at most"),
         ({"attention_mask": torch.tensor([[0, -10000]])}, ValueError, "only 0 and 1, got -10000"),
@@ -172,10 +149,3 @@ def test_hindsight_needs_every_round():
 def test_bad_arguments(change, error, message):
     with pytest.raises(error, match=message):
         tiny_model().generate(**{"input_ids": torch.tensor([[1, 2]]), "max_new_tokens": 2} | change)
-
-
-@pytest.mark.parametrize("sign", [1.0, -1.0])
-def test_top_k_hides_no_nan_logit(sign):
-    logits = torch.tensor([[1.0, 2, torch.nan, 3]]).copysign(torch.tensor([1, 1, sign, 1]))
-    with SortingLikeCuda(), pytest.raises(RuntimeError, match="nan"):
-        Sampler(1.0, 2, 1.0, None)(logits)

@@ -1,6 +1,7 @@
 """A looped decoder in the architecture of Ouro or Nanbeige."""
 
 from collections.abc import Collection, Mapping, Sequence
+from contextlib import ExitStack
 from dataclasses import replace
 from typing import Any, Literal
 
@@ -23,7 +24,7 @@ from fastexit._core.signals import GATE
 from fastexit.models import checkpoint, weights
 from fastexit.models.config import DecoderConfig
 from fastexit.models.documents import Documents
-from fastexit.models.generation import Decoding, Generation
+from fastexit.models.generation import Decoding, Generation, Streamer
 from fastexit.models.layers import Stack
 from fastexit.models.objective import check_objective, token_loss
 from fastexit.models.observer import READOUT_SIGNALS, STATE_SIGNALS, Observer
@@ -318,6 +319,9 @@ class LoopedDecoder(nn.Module):
         top_k: int | None = None,
         top_p: float = 1.0,
         generator: torch.Generator | None = None,
+        speculate: bool | None = None,
+        streamer: Streamer | None = None,
+        compile: bool | None = None,
     ) -> Generation:
         """Continues each prompt. Under any rule but "full", a token runs no round after its exit.
 
@@ -330,25 +334,49 @@ class LoopedDecoder(nn.Module):
             max_rounds: Default: the config's rounds.
             temperature: 0 is greedy. Above it, tokens are drawn with `generator` from the `top_k`
                 likeliest, cut to the fewest whose chances sum to `top_p`.
+            speculate: True overlaps the rounds of successive tokens, which changes the time and
+                not the tokens. Default: where that pays.
+            streamer: As in transformers: `put` gets the prompt, then each column of tokens once it
+                is final, and `end` is called last.
+            compile: True runs the passes through `torch.compile`. On CUDA they are replayed as
+                graphs, unless this is False or, by default, the policy is your own.
         """
-        rule, rounds = self._check_loop(policy, cache_rule, max_rounds)
-        check_choice("prefill", prefill, ("full", "policy"))
-        new = as_count("max_new_tokens", max_new_tokens, 0)
-        sample, ends = Sampler(temperature, top_k, top_p, generator), self._end_tokens(eos_token_id)
-        prompt, embedded = self._embed(input_ids, attention_mask, new)
-        batch, width = prompt.shape
-        if not width or (attention_mask is not None and not attention_mask[:, -1].all()):
-            raise ValueError("each prompt must end in a real token: pad on the left")
-        if not batch or not new:
-            nothing = input_ids.new_zeros(batch, new, dtype=torch.int64)
-            return Generation(torch.cat([input_ids, nothing], 1), nothing)
-        # The last new token is never read back.
-        length = int(prompt.lengths.max()) + new - 1
-        cache = new_cache(self.config, cache_rule, rounds, batch, length, embedded)
-        observe = self._observer(rule.needs if rule else ())
-        decoding = Decoding(self.model, self.config, cache, rule, observe, sample, ends, new)
-        made = decoding.run(prompt, embedded, prefill == "policy")
-        return Generation(torch.cat([input_ids, made.tokens], 1), made.index)
+        if streamer is not None and not (hasattr(streamer, "put") and hasattr(streamer, "end")):
+            raise TypeError(f"streamer must have put and end, got a {type(streamer).__name__}")
+        with ExitStack() as cleanup:
+            if streamer is not None:
+                cleanup.callback(streamer.end)  # After an error too: another thread may be waiting.
+            rule, rounds = self._check_loop(policy, cache_rule, max_rounds)
+            check_choice("prefill", prefill, ("full", "policy"))
+            for name, value in (("speculate", speculate), ("compile", compile)):
+                if not isinstance(value, bool | None):
+                    raise TypeError(f"{name} must be True, False or None, got {value!r:.80}")
+            decoding = Decoding(
+                stack=self.model,
+                config=self.config,
+                policy=rule,
+                observe=self._observer(rule.needs if rule else ()),
+                sample=Sampler(temperature, top_k, top_p, generator),
+                rule=cache_rule,
+                rounds=rounds,
+                new=as_count("max_new_tokens", max_new_tokens, 0),
+                end_tokens=self._end_tokens(eos_token_id),
+                speculate=speculate,
+                compile=compile,
+                streamer=streamer,
+            )
+            prompt, embedded = self._embed(input_ids, attention_mask, decoding.new)
+            batch, width = prompt.shape
+            if not width or (attention_mask is not None and not attention_mask[:, -1].all()):
+                raise ValueError("each prompt must end in a real token: pad on the left")
+            if streamer is not None:
+                streamer.put(input_ids.cpu())
+            if batch and decoding.new:
+                made = decoding.run(prompt, embedded, prefill == "policy")
+            else:
+                nothing = input_ids.new_zeros(batch, decoding.new, dtype=torch.int64)
+                made = Generation(nothing, nothing)
+        return replace(made, tokens=torch.cat([input_ids, made.tokens], 1))
 
     def _observer(self, needs: Collection[str]) -> Observer:
         return Observer(self.model.early_exit_gate, self._read_out, needs)
@@ -396,11 +424,11 @@ class LoopedDecoder(nn.Module):
         check_values(f"input_ids must be in [0, {size})", ids, lambda x: (x < 0) | (x >= size))
         return tokens, self.model.embed_tokens(tokens.pack(ids))
 
-    def _end_tokens(self, given: int | Sequence[int] | None) -> Tensor:
+    def _end_tokens(self, given: int | Sequence[int] | None) -> list[int]:
         listed = [] if given is None else given if isinstance(given, Sequence) else [given]
         for token in listed:
             if not 0 <= as_int("eos_token_id", token) < self.config.vocab_size:
                 raise ValueError(
                     f"eos_token_id must be in [0, {self.config.vocab_size}), got {token}"
                 )
-        return torch.tensor(listed, dtype=torch.int64, device="cpu")
+        return [int(token) for token in listed]

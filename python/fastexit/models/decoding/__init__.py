@@ -1,0 +1,1 @@
+"""The engine behind `LoopedDecoder.generate`. docs/architecture.md describes a pass."""
