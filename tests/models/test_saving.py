@@ -17,7 +17,7 @@ from torch.distributed.fsdp import fully_shard
 from torch.testing import assert_close
 
 from tests.models.by_hand import TINY
-from tests.models.test_checkpoint import CONFIG, WEIGHTS, shard, write
+from tests.models.folders import CONFIG, WEIGHTS, shard, write
 from tests.ranks import run_on_ranks
 
 IDS = torch.tensor([[3, 60, 7, 21]])

@@ -18,7 +18,6 @@ from torch.utils.checkpoint import checkpoint
 
 from benchmarks.memory import peak_bytes
 from tests.models.by_hand import RULES, TINY, padded_prompts, tiny_model
-from tests.models.test_saving import Capped
 from tests.ranks import run_on_ranks
 
 GATE = policies.CdfThreshold(0.6)
@@ -133,6 +132,10 @@ def test_bad_input(name, values, message):
 
 
 def test_a_head_that_does_more_than_its_weight_is_refused():
+    class Capped(torch.nn.Linear):
+        def forward(self, x):
+            return super().forward(x).tanh()
+
     model, ids = tiny_model(), torch.randint(64, (1, 3))
     for head in (torch.nn.Sequential(model.lm_head, torch.nn.Tanh()), Capped(32, 64)):
         model.lm_head = head
@@ -238,7 +241,7 @@ def small_model(device="cpu"):
 @pytest.mark.parametrize(
     "rule, given",
     [
-        ("full", ""),
+        ("full", "logits"),
         ("full", "attention_mask"),
         ("copy_exit", "attention_mask position_ids recomputed"),
         ("skip", "position_ids"),
@@ -255,7 +258,7 @@ def test_one_graph_for_any_batch_of_a_shape(device, rule, given):
         ids = torch.randint(64, (3, 12), device=device)
         mask = torch.rand(3, 12, device=device) < 0.8
         offered = {"attention_mask": mask, "position_ids": packed(lengths, device).repeat(3, 1)}
-        options = {name: x for name, x in offered.items() if name in given}
+        options = {name: x for name, x in (offered | {"logits": True}).items() if name in given}
         options |= {"labels": ids, "policy": GATE, "cache_rule": rule}
         ids = ids.where(mask, -100) if "attention_mask" in given else ids.clone()
         found, expected = compiled(ids, **options), model(ids, **options)

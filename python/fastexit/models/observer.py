@@ -13,6 +13,11 @@ STATE_SIGNALS = frozenset({"distance", "relative_change", "cosine"})
 Head = Callable[[Tensor], Tensor]
 
 
+def _fields(result: object, names: Collection[str]) -> dict[str, Tensor]:
+    """Older versions of torch.compile cannot trace `vars`."""
+    return {name: x for name in sorted(names) if (x := getattr(result, name)) is not None}
+
+
 class Observer:
     def __init__(self, gate: Head | None, readout: Head, needs: Collection[str]) -> None:
         self._gate, self.readout = gate, readout
@@ -35,11 +40,11 @@ class Observer:
         if self._reads_out:
             logits = self.readout(state)
             readout = readout_signals(logits, previous_logits if self.compares_logits else None)
-            found |= {name: x for name, x in vars(readout).items() if x is not None}
+            found.update(_fields(readout, READOUT_SIGNALS))
             if self.compares_logits and previous_logits is None:
                 found["kl"] = torch.full_like(readout.entropy, torch.nan)
         if self._compares_states:
-            found |= vars(state_change(state, previous))
+            found.update(_fields(state_change(state, previous), STATE_SIGNALS))
         if is_first is not False:
             for name in sorted(NEED_PREVIOUS_ROUND & found.keys()):
                 mask = state.new_ones((), dtype=torch.bool) if is_first is True else is_first
