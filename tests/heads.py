@@ -14,7 +14,7 @@ LEAVES = ("states", "weight", "bias", "logits")
 def small_chunks(monkeypatch):
     """A few rows each, so that chunks begin and end inside a round, and tiles inside a chunk."""
     monkeypatch.setattr(head_chunks, "LEAST_CHUNK_BYTES", 0)
-    monkeypatch.setattr(head_chunks, "_TILE_ELEMENTS", 500)
+    monkeypatch.setattr(head_chunks, "_TILE_ROWS", 32)
 
 
 def make_head(device="cpu", dtype=torch.float32, rows=(3, 5), rounds=4, hidden=16, ignored=0.2):

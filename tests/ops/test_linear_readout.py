@@ -90,3 +90,19 @@ def test_compile_and_vmap(device):
     assert_same(compiled(**call), expected, rtol=0, atol=0)
     mapped = torch.vmap(lambda s, t: fx.linear_readout(s, call["weight"], t, call["bias"]))
     assert_same(mapped(call["states"], call["targets"]), expected)
+
+
+def test_onnx(tmp_path):
+    onnxruntime = pytest.importorskip("onnxruntime")
+
+    class Reader(torch.nn.Linear):
+        def forward(self, states, targets):
+            read = fx.linear_readout(states, self.weight, targets, self.bias)
+            return read.signals.answer, read.signals.kl, read.loss
+
+    module, call = Reader(16, VOCABULARY).eval(), make_call()
+    inputs = {name: call[name].detach() for name in ("states", "targets")}
+    torch.onnx.export(module, (*inputs.values(),), tmp_path / "model.onnx")
+    session = onnxruntime.InferenceSession(tmp_path / "model.onnx")
+    found = session.run(None, {name: x.numpy() for name, x in inputs.items()})
+    assert_close([*map(torch.tensor, found)], module(**inputs), equal_nan=True)

@@ -99,9 +99,10 @@ def check_head(head: Head) -> None:
             f"weight must be [vocabulary, hidden], with the states' hidden size of "
             f"{state.shape[-1]}, got {list(weight.shape)}"
         )
-    if not 2 <= weight.shape[0] <= MAX_VOCABULARY:
+    if not 2 <= weight.shape[0] <= MAX_VOCABULARY or weight.shape[1] == 0:
         raise ValueError(
-            f"weight must have a vocabulary of 2 to {MAX_VOCABULARY}, got {weight.shape[0]}"
+            f"weight must have a vocabulary of 2 to {MAX_VOCABULARY} and a hidden size of at "
+            f"least 1, got {list(weight.shape)}"
         )
     if bias is not None:
         check_like("bias", bias, weight.shape[:1], weight, bias.dtype)

@@ -75,9 +75,10 @@ def _zeros(head: Head, targets: Targets, mass: Tensor, wanted: list[bool]) -> li
     ]
 
 
-def _as_gradients(head: Head, wanted: Sequence[bool], tensors: Sequence[Tensor]) -> Gradients:
+def _as_gradients(parts: int, wanted: Sequence[bool], tensors: Sequence[Tensor]) -> Gradients:
+    """`parts` is the number of tensors that hold the states."""
     supply = iter(tensors)
-    states = [next(supply) for _ in head.states if wanted[0]]
+    states = [next(supply) for _ in range(parts) if wanted[0]]
     return Gradients(states, *(next(supply, None) if on else None for on in wanted[1:]))
 
 
@@ -94,7 +95,7 @@ def _loss_op(*args: Any) -> list[Tensor]:
     check_target_values(head, targets, validate)
     with torch.no_grad(), without_autocast(mass):
         mass = torch.where(targets.counted[..., None], mass, 0)
-        fill_losses(head, targets, mass, losses, _as_gradients(head, wanted, gradients))
+        fill_losses(head, targets, mass, losses, _as_gradients(len(head.states), wanted, gradients))
         terms = weighted(mass, losses)
         return [terms.sum() if summed else terms.sum(-1).contiguous(), losses, *gradients]
 
@@ -113,7 +114,7 @@ def _keep(ctx: Any, inputs: Sequence[Any], output: list[Tensor]) -> None:
     ctx.stacked, ctx.dtype = head.stacked, head.dtype
     ctx.slopes = torch.where((mass == 0) & ~output[1].isfinite(), 0, output[1])
     # Not as saved tensors, so that the first backward pass can take them and scale them in place.
-    ctx.made = (list(wanted), _as_gradients(head, wanted, output[2:])) if ctx.summed else None
+    ctx.made = (list(wanted), output[2:]) if ctx.summed else None
 
 
 def _saved_call(ctx: Any) -> tuple[Head, Targets, Tensor]:
@@ -121,9 +122,7 @@ def _saved_call(ctx: Any) -> tuple[Head, Targets, Tensor]:
     return Head(states, ctx.stacked, weight, bias, ctx.dtype), Targets(classes, counted), mass
 
 
-def _scaled(gradient: Tensor | None, factor: Tensor) -> Tensor | None:
-    if gradient is None:
-        return None
+def _scaled(gradient: Tensor, factor: Tensor) -> Tensor:
     # On a GPU, a factor without an axis would first be rounded to the gradient's dtype.
     factor = factor if factor.is_cpu else factor[None]
     return gradient.mul_(factor) if are_plain([gradient, factor]) else gradient * factor
@@ -153,15 +152,19 @@ def _backward(ctx: Any, grads: list[Tensor | None]) -> tuple[Any, ...]:
     elif torch.is_grad_enabled() or (type(grad) is Tensor and not are_plain([grad])):  # Batched.
         found, of_mass = _reference_gradients(ctx, grad)
     else:
-        of_mass, found = ctx.slopes * grad[..., None], Gradients([], None, None)
         if made is not None and made[0] == wanted:
-            *states, weight, bias = (_scaled(x, grad) for x in (*made[1].states, *made[1][1:]))
-            found = Gradients(states, weight, bias)  # type: ignore[arg-type]
+            tensors = [_scaled(gradient, grad) for gradient in made[1]]
         elif any(wanted):  # The rows have factors of their own, or this is a second pass.
             head, targets, mass = _saved_call(ctx)
-            outputs = _loss_op(*head, *targets, mass * grad[..., None], True, False, wanted)
-            found = _as_gradients(head, wanted, outputs[2:])
-    of_head = found.states or [None] * len(of_states), None, found.weight, found.bias, None
+            tensors = _loss_op(*head, *targets, mass * grad[..., None], True, False, wanted)[2:]
+        else:
+            tensors = []
+        found, of_mass = (
+            _as_gradients(len(of_states), wanted, tensors),
+            ctx.slopes * grad[..., None],
+        )
+    nothing: list[None] = [None] * len(of_states)
+    of_head = found.states or nothing, None, found.weight, found.bias, None
     return *of_head, None, None, of_mass, None, None, None
 
 

@@ -20,9 +20,9 @@ LEAST_CHUNK_BYTES = 32 * 2**20
 CHUNK_BYTES_A_WEIGHT = 3
 # Matrix products work in tiles of rows, and a partial tile costs as much as a whole one.
 _ROW_MULTIPLE = 64
-_LINE_BYTES = 128
-# The part of a 16-bit product that is added to a float32 sum while it is still in the CPU's cache.
-_TILE_ELEMENTS = 2**20
+_LINE_BYTES = 128  # Of a GPU's cache, and two of a CPU's.
+# So much of a 16-bit product is still in the CPU's cache when it is added to a float32 sum.
+_TILE_ROWS = 1024
 # float16 logits take their gradient with the largest weight scaled to this, lest it underflow.
 _FLOAT16_PEAK = 2.0**15
 
@@ -99,8 +99,7 @@ def _add_product(total: Tensor, left: Tensor, right: Tensor) -> None:
     else:
         # Only CUDA multiplies into a wider type, and a float16 result could overflow.
         right = right.float() if right.dtype is torch.float16 else right
-        rows = max(1, _TILE_ELEMENTS // max(1, *right.shape))
-        for part, factor in zip(total.split(rows), left.split(rows), strict=True):
+        for part, factor in zip(total.split(_TILE_ROWS), left.split(_TILE_ROWS), strict=True):
             part += factor.to(right.dtype) @ right
 
 
@@ -125,9 +124,7 @@ def _flat_rounds(head: Head, tensors: list[Tensor]) -> Sequence[Tensor]:
     """[rows, hidden] views of contiguous tensors that are shaped as the states."""
     states = head.as_states()
     rows, hidden = prod(states.rows()), head.weight.shape[1]
-    return [
-        x for tensor in tensors for x in tensor.view(rows, -1 if hidden else 1, hidden).unbind(1)
-    ]
+    return [x for tensor in tensors for x in tensor.view(rows, -1, hidden).unbind(1)]
 
 
 def fill_losses(
