@@ -8,13 +8,22 @@ import torch
 from fastexit.ops.head_chunks import cross_entropy_in_place, empty_operand
 
 from benchmarks.contenders import contenders
-from benchmarks.memory import peak_bytes
+from benchmarks.memory import checked_peaks, peak_bytes
 from benchmarks.peers import head as peers
 from benchmarks.peers.losses import ENTROPY_WEIGHT
 from benchmarks.turns import time_in_turns
 
 VOCABULARY, HIDDEN, ROUNDS, TOKENS = 49152, 512, 4, 2048
-TURNS = 4
+TURNS = 3
+
+
+def is_emulated(dtype, device):
+    """Such a CPU takes up to 200 times as long for a product, so it gets few tokens."""
+    return (
+        dtype != "float32"
+        and device == "cpu"
+        and not torch.cpu.get_capabilities().get("avx512_bf16")
+    )
 
 
 def make_job(tokens, dtype, device):
@@ -60,18 +69,11 @@ def bare_products(states, weight, rows, backward):
 
 def run_job(benchmark, device, job, calls, products):
     """The floor is the faster of the products made whole and made in chunks."""
-    results = {}
-    peaks = {
-        name: peak_bytes(lambda name=name: results.update({name: calls[name]()}), device)
-        for name in calls
-    }
-    for name in calls.keys() - {"fastexit"}:
-        for found, wanted in zip(results["fastexit"], results[name], strict=True):
-            assert (found - wanted).abs().max() <= 0.02 * wanted.abs().max()
-    results.clear()
+    peaks = checked_peaks(calls, device, 0.02 if "bfloat16" in job else 1e-4)
     if not benchmark.enabled:
         return
-    floors = {"whole": products(len(products.args[0]) * ROUNDS), "chunks": products(512)}
+    rows = len(products.args[0]) * ROUNDS
+    floors = {"whole": products(rows)} | ({"chunks": products(512)} if rows > 512 else {})
     figures = time_in_turns(benchmark, device, calls | floors, TURNS)
     for name, peak in peaks.items():
         figures[name]["peak_bytes"] = peak
@@ -83,14 +85,13 @@ def run_job(benchmark, device, job, calls, products):
 
 @pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
 def test_loss(benchmark, device, dtype):
-    # A CPU without bfloat16 instructions takes four times as long for those products.
-    tokens = TOKENS // 4 if (device, dtype) == ("cpu", "bfloat16") else TOKENS
+    tokens, label = (8, "emulated bfloat16") if is_emulated(dtype, device) else (TOKENS, dtype)
     job = make_job(tokens, dtype, device)
     functions = contenders(head_loss, {"plain": peers.head_loss}, left_out=["plain, eager"])
     calls = {name: partial(both_passes, function, *job) for name, function in functions.items()}
     calls["plain, compiled"]()  # So that its peak is not the compiler's.
     products = partial(bare_products, *job[:2], backward=True)
-    run_job(benchmark, device, f"speed | loss, {tokens:,} tokens, {dtype}", calls, products)
+    run_job(benchmark, device, f"speed | loss, {tokens:,} tokens, {label}", calls, products)
 
 
 @torch.no_grad()
@@ -122,6 +123,8 @@ def test_kernel(benchmark, device, dtype):
     [(TOKENS, "float32"), (10 * TOKENS, "float32"), (TOKENS, "bfloat16"), (TOKENS, "autocast")],
 )
 def test_memory(benchmark, device, tokens, dtype):
+    if is_emulated(dtype, device):
+        tokens = 192 if dtype == "bfloat16" else 128  # One chunk of the largest size.
     job = make_job(tokens, "float32" if dtype == "autocast" else dtype, device)
     forward = torch.autocast(device, torch.bfloat16, enabled=dtype == "autocast")(head_loss)
     peak = benchmark.pedantic(peak_bytes, (partial(both_passes, forward, *job), device))

@@ -5,7 +5,8 @@ from functools import partial
 import torch
 from fastexit.models import DecoderConfig, LoopedDecoder
 
-from benchmarks.memory import peak_bytes
+from benchmarks.bench_head import bare_products
+from benchmarks.memory import checked_peaks
 from benchmarks.peers import training as peers
 from benchmarks.turns import time_in_turns
 
@@ -39,22 +40,27 @@ def test_step(benchmark, device):
         losses[name.replace("eager", "compiled")] = compiled
     calls = {name: partial(step, loss_of, model, ids) for name, loss_of in losses.items()}
 
-    expected = calls["plain, eager"]()
-    for name in calls.keys() - {"plain, eager"}:
-        for found, wanted in zip(calls[name](), expected, strict=True):
-            assert (found - wanted).norm() <= 1e-3 * wanted.norm(), name
+    for name in ("fastexit, compiled", "plain, compiled"):
+        calls[name]()  # So that its peak is not the compiler's.
+    peaks = checked_peaks(calls, device, 1e-3)
     if not benchmark.enabled:
         return
-    del expected
-    calls["layers"] = partial(step, layers_alone, model, ids)
-    figures = time_in_turns(benchmark, device, calls, TURNS)
-    for name, call in calls.items():
-        figures[name]["peak_bytes"] = peak_bytes(call, device)
+
+    states = torch.randn(BATCH * TOKENS, CONFIG.rounds, CONFIG.hidden_size, device=device)
+    floors = {
+        "layers": partial(step, layers_alone, model, ids),
+        "head": bare_products(states, model.lm_head.weight, len(states) * CONFIG.rounds, True),
+    }
+    figures = time_in_turns(benchmark, device, calls | floors, TURNS)
+    parts = {name: figures[name]["seconds"] for name in floors}
     benchmark.extra_info["jobs"] = {
-        f"training step | {mode}": {
-            "fastexit": figures[f"fastexit, {mode}"]
-            | {"layers_seconds": figures["layers"]["seconds"]},
-            "plain": figures[f"plain, {mode}"],
+        f"step | {mode}": {
+            **{
+                name.partition(",")[0]: figures[name] | {"peak_bytes": peaks[name]}
+                for name in calls
+                if name.endswith(mode)
+            },
+            "products": {"seconds": round(sum(parts.values()), 4), **parts},
         }
         for mode in ("eager", "compiled")
     }

@@ -41,6 +41,14 @@ def every_op(z, states):
     return [x for x in tree_leaves(found) if x is not None]
 
 
+def head_ops(z, states):
+    """These always go through the dispatcher."""
+    weight, targets = states[0].detach().requires_grad_(), z.argmax(1)
+    loss = fx.losses.linear_expected_loss(states, weight, targets, logits=z)
+    found = loss, torch.autograd.grad(loss, weight), fx.linear_readout(states, weight, targets)
+    return [x.nan_to_num() for x in tree_leaves(found) if x is not None]
+
+
 @pytest.fixture
 def inputs():
     return torch.randn(9, 4), torch.randn(9, 4, 3)
@@ -60,8 +68,10 @@ class Calls(TorchDispatchMode):
 def test_the_dispatcher_changes_nothing_and_is_skipped_only_when_idle(inputs, monkeypatch):
     with Calls() as calls:
         watched = every_op(*inputs)
+        head_ops(*inputs)
     with torch.profiler.profile() as profile:
         every_op(*inputs)
+        head_ops(*inputs)
     names = {op.name() for op in calls.of_op}
     assert names == {f"fastexit::{name}" for name in torch.ops.fastexit}
     assert names == {
@@ -75,6 +85,7 @@ def test_the_dispatcher_changes_nothing_and_is_skipped_only_when_idle(inputs, mo
 def test_a_missing_tensor_is_named(inputs, mode):
     with Calls() as calls:
         every_op(*inputs)
+        head_ops(*inputs)
     for op, args in calls.of_op.items():
         for k, argument in enumerate(op._schema.arguments):
             if str(argument.type) == "Tensor":
@@ -103,9 +114,9 @@ def test_a_backward_op_says_that_it_has_no_derivative():
 
 
 def test_another_default_device(inputs):
-    expected = every_op(*inputs)
+    expected = every_op(*inputs) + head_ops(*inputs)
     with torch.device("meta"):
-        found = every_op(*inputs)
+        found = every_op(*inputs) + head_ops(*inputs)
         timing = fx.time_policy(
             lambda s, _: (s, fx.Signals()), inputs, fx.policies.FixedDepth(2), 3
         )

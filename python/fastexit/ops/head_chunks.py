@@ -16,8 +16,9 @@ from fastexit.reference import head as reference
 
 LEAST_CHUNK_BYTES = 32 * 2**20
 # Each chunk reads the weight twice and rewrites its gradient. To hide that behind arithmetic, a
-# chunk grows with the weight: to three quarters of a float32 gradient.
-CHUNK_BYTES_A_WEIGHT = 3
+# chunk grows with the weight: to three quarters of a float32 gradient, or to half of it where
+# autocast's copy of the weight takes memory too.
+_CHUNK_BYTES_A_WEIGHT, _BESIDE_A_COPY = 3, 2
 # Matrix products work in tiles of rows, and a partial tile costs as much as a whole one.
 _ROW_MULTIPLE = 64
 _LINE_BYTES = 128  # Of a GPU's cache, and two of a CPU's.
@@ -64,7 +65,8 @@ def cross_entropy_in_place(
 def _chunk_rows(head: Head, rows: int, buffers: int = 1) -> int:
     """Splits the rows about evenly."""
     vocabulary, hidden = head.weight.shape
-    budget = max(LEAST_CHUNK_BYTES, CHUNK_BYTES_A_WEIGHT * vocabulary * hidden)
+    share = _CHUNK_BYTES_A_WEIGHT if head.weight.dtype is head.dtype else _BESIDE_A_COPY
+    budget = max(LEAST_CHUNK_BYTES, share * vocabulary * hidden)
     most = max(1, budget // (max(buffers * vocabulary, 4 * hidden) * head.dtype.itemsize))
     step = _ROW_MULTIPLE if most >= _ROW_MULTIPLE else 1
     chunks = -(-rows // (most // step * step))
