@@ -27,11 +27,19 @@ def early_exit_cells(row: Row) -> dict[str, str]:
     for peer in row.peers:
         if peer != "fixed depth":
             found[peer] = f"{fixed / row.seconds(peer):.2f}x"
-    if "new_tokens" in ours:
-        found["tokens a second"] = f"{ours['batch'] * ours['new_tokens'] / ours['seconds']:.0f}"
-        found["latency a token"] = duration(ours["seconds"] / ours["new_tokens"])
-        found["cache"] = size(ours["cache_bytes"])
     return found
+
+
+def decoding_cells(row: Row) -> dict[str, str]:
+    ours = row.contenders["fastexit"]
+    return {
+        "job": row.name,
+        "prefill": duration(ours["prefill"]),
+        "first token": duration(ours["first_token"]),
+        "tokens a second": f"{ours['batch'] * ours['new_tokens'] / ours['seconds']:.3g}",
+        "passes a token": f"{ours['passes'] / (ours['new_tokens'] - 1):.2f}",
+        **{f"over {peer}": f"{row.seconds(peer) / ours['seconds']:.2f}x" for peer in row.peers},
+    }
 
 
 def memory_cells(row: Row) -> dict[str, str]:
@@ -56,7 +64,11 @@ def headroom_cells(job: str, counts: dict[str, float]) -> dict[str, str]:
 
 
 def cells(row: Row) -> dict[str, str]:
-    if "ideal" in row.contenders["fastexit"]:
+    if "seconds" not in (ours := row.contenders["fastexit"]):
+        return {"job": row.name, **{name: f"{figure:g}" for name, figure in ours.items()}}
+    if "new_tokens" in ours:
+        return decoding_cells(row)
+    if "ideal" in ours:
         return early_exit_cells(row)
     if "gradient_bytes" in row.contenders["fastexit"]:
         return memory_cells(row)

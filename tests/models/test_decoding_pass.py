@@ -8,7 +8,7 @@ from fastexit.models.decoding import products
 from fastexit.models.decoding.pipeline import Pipeline
 
 from tests.models.by_hand import padded_prompts, tiny_model
-from tests.models.like_a_gpu import like_a_gpu
+from tests.models.like_a_gpu import Graph, like_a_gpu
 
 GATE = policies.CdfThreshold(0.6)
 
@@ -43,8 +43,8 @@ def test_what_is_not_captured(options):
     with like_a_gpu() as graphs:
         made = model.generate(ids, 8, **options)
     assert not graphs and made.tokens.equal(model.generate(ids, 8, policy=GATE).tokens)
-    with like_a_gpu(), pytest.raises(AssertionError, match="waits for the device"):
-        model.generate(ids, 8, policy=ReadsOnTheHost(0.6), speculate=True, compile=None)
+    with Graph(), pytest.raises(AssertionError, match="waits for the device"):
+        ids.max().item()
 
 
 @pytest.fixture

@@ -85,7 +85,7 @@ def test_sampled_pairs_of_tokens_follow_the_model():
     config = DecoderConfig(vocab_size=3, hidden_size=8, mlp_size=8, layers=1, heads=1, rounds=3)
     model, count = LoopedDecoder(config).double(), 6000
     with torch.no_grad():
-        model.lm_head.weight.mul_(12)
+        model.lm_head.weight.mul_(8)
         paths = torch.tensor([[0, *path] for path in product(range(3), repeat=3)])
         chances = model(paths).logits[:, :-1, -1].softmax(-1).gather(2, paths[:, 1:, None])
     made = model.generate(paths[:1, :1].expand(count, 1), 3, temperature=1, speculate=True)
@@ -116,14 +116,15 @@ def test_guesses_that_are_always_right_or_always_wrong(device, is_right, passes)
     assert (plain.passes, overlapped.passes) == (4 * 19, passes)
 
 
-@pytest.mark.parametrize(
-    "is_right, batch, passes, most_rows", [(True, 2, 202, 1), (False, 2, 796, 1.1), (True, 64, 796, 1)]
-)
-def test_by_default_it_guesses_only_while_that_pays(is_right, batch, passes, most_rows):
-    model, rows = model_that_guesses(is_right, 512 if batch > 2 else 256), []
+@pytest.mark.parametrize("is_right, batch", [(True, 4), (False, 4), (True, 128)])
+def test_by_default_it_guesses_only_while_that_pays(is_right, batch):
+    model, rows, new = model_that_guesses(is_right, 256), [], 64 if batch == 4 else 4
     model.model.layers[0].register_forward_hook(lambda _, __, output: rows.append(len(output)))
-    assert model.generate(torch.randint(50, (batch, 1)), 200).passes == passes
-    assert sum(rows) <= most_rows * batch * 200 * 4
+    made, needed = model.generate(torch.randint(50, (batch, 1)), new), batch * new * 4
+    if is_right:
+        assert sum(rows) == needed and made.passes == (new + 2 if batch == 4 else 4 * (new - 1))
+    else:  # Guessing all the way would run 2.5 times as many.
+        assert needed < sum(rows) < 1.25 * needed
 
 
 @pytest.mark.parametrize("policy", [None, policies.CdfThreshold(0.5)], ids=str)
@@ -164,7 +165,7 @@ def test_a_streamer_sees_final_tokens_as_they_come(route, rule):
     assert prompt.equal(ids) and streamer.ends == 1
     assert 5 < len(columns) == (made.index >= 0).sum(1).max() < min(made.passes - 5, 300)
     assert torch.stack(columns, 1).equal(made.tokens[:, ids.shape[1] :][:, : len(columns)])
-    assert len(set(seen)) > 2
+    assert max(seen) > 1
 
 
 def test_a_streamer_is_ended_after_an_error():

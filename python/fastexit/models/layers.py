@@ -56,11 +56,11 @@ class Attention(nn.Module):
 
     def forward(self, hidden: Tensor, positions: Rotary, attend: Attend) -> Tensor:
         heads = -1, self.head_dim
-        query = positions.rotate(self.q_proj(hidden).unflatten(1, heads))
+        query = positions.rotate(torch.unflatten(self.q_proj(hidden), 1, heads))
         key = value = None
         if attend.needs_entries:
-            key = positions.rotate(self.k_proj(hidden).unflatten(1, heads))
-            value = self.v_proj(hidden).unflatten(1, heads)
+            key = positions.rotate(torch.unflatten(self.k_proj(hidden), 1, heads))
+            value = torch.unflatten(self.v_proj(hidden), 1, heads)
         output: Tensor = self.o_proj(attend(self.layer, query, key, value).flatten(1))
         return output
 
