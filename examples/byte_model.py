@@ -73,12 +73,16 @@ def show_held_out(model: LoopedDecoder) -> None:
 
 def show_decoding(model: LoopedDecoder) -> None:
     prompt = as_ids(PROMPT)[None].to(model.device)
-    for name, policy in (("every round", None), ("early exit", POLICY)):
+    ways = {
+        "every round in turn": {"speculate": False},
+        "rounds overlapped, the same bytes": {"speculate": True},
+        "early exit, other bytes": {"speculate": True, "policy": POLICY},
+    }
+    for name, options in ways.items():
         generator = torch.Generator(model.device).manual_seed(0)
-        made = model.generate(
-            prompt, NEW_BYTES, policy=policy, temperature=0.6, generator=generator
-        )
-        print(f"\n{name}, {made.index.float().mean() + 1:.2f} rounds a byte:")
+        made = model.generate(prompt, NEW_BYTES, temperature=0.6, generator=generator, **options)
+        # The first byte comes from the prompt.
+        print(f"\n{name}: {made.passes / (NEW_BYTES - 1):.2f} passes a byte")
         print(ascii(as_text(made.tokens[0])))
 
 

@@ -114,7 +114,8 @@ struct Attention {
       const Scratch scratch(args.group * (steps + score_steps) * sizeof(V));
       V* const heads = static_cast<V*>(scratch.data);
       if (!heads) return Status::kOutOfMemory;
-      for (int64_t task = begin; task < end; ++task) attend(task, heads, heads + args.group * steps);
+      for (int64_t task = begin; task < end; ++task)
+        attend(task, heads, heads + args.group * steps);
       return Status::kOk;
     };
     return parallel_ranges(args.rows * args.heads,

@@ -57,7 +57,8 @@ struct Product {
       for (int r = 0; r < kRows; ++r) {
         const V x = input[r];
 #pragma GCC unroll 6
-        for (int f = 0; f < kTileFeatures; ++f) sums[r][f] = multiply_add(x, weights[f], sums[r][f]);
+        for (int f = 0; f < kTileFeatures; ++f)
+          sums[r][f] = multiply_add(x, weights[f], sums[r][f]);
       }
       input += kTileRows;
     };
@@ -84,17 +85,25 @@ struct Product {
     const int64_t count = std::min<int64_t>(kTileFeatures, args.features - first);
     Block block;  // A short one repeats its last feature.
     for (int64_t f = 0; f < kTileFeatures; ++f) {
-      block[f] = static_cast<const Stored*>(args.weight) + (first + std::min(f, count - 1)) * args.width;
+      block[f] =
+          static_cast<const Stored*>(args.weight) + (first + std::min(f, count - 1)) * args.width;
     }
     for (int64_t begin = 0; begin < args.width; begin += kStripColumns) {
       const int64_t end = std::min(begin + kStripColumns, args.width);
       for (int64_t tile = 0; tile < tiles; ++tile) {
         const V* input = packed + (tile * steps + begin / kStep) * kTileRows;
         switch (args.rows - tile * kTileRows) {
-          case 1: add_strip<1>(input, block, begin, end, tile, sums[tile]); break;
-          case 2: add_strip<2>(input, block, begin, end, tile, sums[tile]); break;
-          case 3: add_strip<3>(input, block, begin, end, tile, sums[tile]); break;
-          default: add_strip<4>(input, block, begin, end, tile, sums[tile]);
+          case 1:
+            add_strip<1>(input, block, begin, end, tile, sums[tile]);
+            break;
+          case 2:
+            add_strip<2>(input, block, begin, end, tile, sums[tile]);
+            break;
+          case 3:
+            add_strip<3>(input, block, begin, end, tile, sums[tile]);
+            break;
+          default:
+            add_strip<4>(input, block, begin, end, tile, sums[tile]);
         }
       }
     }
@@ -121,7 +130,8 @@ struct Product {
       return Status::kOk;
     };
     return parallel_ranges(ceil_div<int64_t>(args.features, kTileFeatures),
-                           useful_threads(threads, args.elements(), kWeightsWorthAThread), multiply);
+                           useful_threads(threads, args.elements(), kWeightsWorthAThread),
+                           multiply);
   }
 };
 
@@ -129,8 +139,8 @@ struct Product {
 
 template <>
 Status run<kIsa>(const DecodeLinear& args, int threads) {
-  return with_any_storage(args.dtype,
-                          [&](auto stored) { return Product<decltype(stored)>{args}.run(threads); });
+  return with_any_storage(
+      args.dtype, [&](auto stored) { return Product<decltype(stored)>{args}.run(threads); });
 }
 
 }  // namespace fastexit::cpu

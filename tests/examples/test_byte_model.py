@@ -14,7 +14,9 @@ def test_it_learns_saves_and_decodes(tmp_path, capsys, monkeypatch):
     printed, bar = capsys.readouterr()
     bits = re.search(r"held-out bits a byte by round: (.*)", printed)[1].split()
     assert len(bits) == 4 and max(map(float, bits)) < 7  # A model that knows nothing takes 8.
-    assert "20/20" in bar and printed.count(byte_model.PROMPT) == 2
+    in_turn, overlapped, _ = re.findall(r"([\d.]+) passes a byte\n(.*)", printed)
+    assert "20/20" in bar and byte_model.PROMPT in in_turn[1]
+    assert overlapped[1] == in_turn[1] and float(overlapped[0]) < float(in_turn[0]) == 4
     assert LoopedDecoder.from_pretrained(tmp_path).config == byte_model.CONFIG
 
 

@@ -103,7 +103,7 @@ def test_large_weights_go_through_the_few_row_product(monkeypatch, traced, compi
         vocab_size=512, hidden_size=512, mlp_size=512, layers=1, heads=4, rounds=2
     )
     model, ids = LoopedDecoder(config), torch.randint(512, (2, 3))
-    if not products.has_few_row_product(config, model.lm_head.weight):
+    if not products.kernel_rows(config, model.lm_head.weight):
         pytest.skip("this processor uses torch's product")
     with torch.profiler.profile() as profile:
         made = model.generate(ids, 4, speculate=True, compile=compile)

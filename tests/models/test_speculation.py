@@ -58,7 +58,9 @@ def test_every_route_gives_the_tokens_of_the_reference(device, seed):
     for route, speculate in product(routes, [False, True, None]):
         with route():
             made = model.generate(ids, new, attention_mask=mask, speculate=speculate, **options)
-        assert list(zip(made.tokens[:, -new:].tolist(), made.index.tolist(), strict=True)) == expected
+        assert (
+            list(zip(made.tokens[:, -new:].tolist(), made.index.tolist(), strict=True)) == expected
+        )
         assert speculate is None or passes.setdefault(speculate, made.passes) == made.passes
     assert passes[True] <= passes[False]
 

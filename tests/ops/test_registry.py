@@ -3,7 +3,7 @@
 import fastexit as fx
 import pytest
 import torch
-from fastexit.ops import launch, registry
+from fastexit.ops import decode, launch, registry
 from torch.testing import assert_close
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
@@ -49,6 +49,14 @@ def head_ops(z, states):
     return [x.nan_to_num() for x in tree_leaves(found) if x is not None]
 
 
+def decoding_ops(z):
+    """On the CPU alone."""
+    heads, cache = z[:1, None], z.new_zeros(2, 1, 1, 1, 1, 4)
+    first = torch.zeros(1, dtype=torch.int64)
+    decode.decode_attention(heads, heads, heads, *cache, first[:, None, None], first, z[:1, :1])
+    decode.decode_linear(z, z)
+
+
 @pytest.fixture
 def inputs():
     return torch.randn(9, 4), torch.randn(9, 4, 3)
@@ -69,9 +77,11 @@ def test_the_dispatcher_changes_nothing_and_is_skipped_only_when_idle(inputs, mo
     with Calls() as calls:
         watched = every_op(*inputs)
         head_ops(*inputs)
+        decoding_ops(inputs[0])
     with torch.profiler.profile() as profile:
         every_op(*inputs)
         head_ops(*inputs)
+        decoding_ops(inputs[0])
     names = {op.name() for op in calls.of_op}
     assert names == {f"fastexit::{name}" for name in torch.ops.fastexit}
     assert names == {
@@ -86,6 +96,7 @@ def test_a_missing_tensor_is_named(inputs, mode):
     with Calls() as calls:
         every_op(*inputs)
         head_ops(*inputs)
+        decoding_ops(inputs[0])
     for op, args in calls.of_op.items():
         for k, argument in enumerate(op._schema.arguments):
             if str(argument.type) == "Tensor":

@@ -28,7 +28,7 @@ from fastexit.models.generation import Decoding, Generation, Streamer
 from fastexit.models.layers import Stack
 from fastexit.models.objective import check_objective, token_loss
 from fastexit.models.observer import READOUT_SIGNALS, STATE_SIGNALS, Observer
-from fastexit.models.passes import Pass, new_cache, observe_all
+from fastexit.models.passes import Pass, observe_all
 from fastexit.models.sampling import Sampler
 from fastexit.models.trajectory import Recorder, Trajectory, unpacked
 from fastexit.models.uncached import Recomputation, Uncached

@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from torch import Tensor
 
 from fastexit.models.config import DecoderConfig
-from fastexit.models.decoding.products import LEAST_WEIGHTS, has_few_row_product
+from fastexit.models.decoding.products import LEAST_WEIGHTS, kernel_rows
 from fastexit.models.sampling import Sampler
 
 # A GPU's products are bound by the read of their weights up to several times as many.
@@ -34,7 +34,7 @@ class Costs:
     rounds: int
 
     def __post_init__(self) -> None:
-        self._has_kernel = has_few_row_product(self.config, self.like)
+        self._has_kernel = kernel_rows(self.config, self.like) > 0
 
     def _product(self, weights: int, rows: int) -> float:
         is_cached = self.config.hidden_size * self.config.mlp_size < LEAST_WEIGHTS
@@ -54,7 +54,9 @@ class Costs:
         sample, size = self.sample, self.config.vocab_size
         is_sorted = sample.top_p < 1 and sample.top_k is None
         each = _SORTED if is_sorted else _DRAWN if sample.temperature else _GREEDY
-        return _LAYER_CALLS + self._product(size * self.config.hidden_size, rows) + rows * size * each
+        return (
+            _LAYER_CALLS + self._product(size * self.config.hidden_size, rows) + rows * size * each
+        )
 
     def plain_pass(self, sequences: int, length: int) -> float:
         return self.layers(sequences, length) + self.readout(sequences) / self.rounds

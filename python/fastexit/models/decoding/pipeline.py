@@ -198,7 +198,10 @@ class Pipeline:
             starts = starts & ~is_live
         self.started += starts
 
-        moved, new = lanes._replace(round=lanes.round + 1, is_live=is_live).tensors(), fresh.tensors()
+        moved, new = (
+            lanes._replace(round=lanes.round + 1, is_live=is_live).tensors(),
+            fresh.tensors(),
+        )
         if self._width > 1:
             moved = [x.index_select(0, self._lane_before) for x in moved]
             new = [x.index_select(0, self._sequence_of) for x in new]
