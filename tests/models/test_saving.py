@@ -130,10 +130,11 @@ def test_a_wider_weight_is_not_rounded(tmp_path):
 
 @pytest.mark.parametrize("absent", [EMBEDDING, HEAD, None])
 def test_a_tied_weight_under_either_name(tmp_path, absent):
-    weights = {EMBEDDING: WEIGHTS[HEAD].clone()} | ({absent: None} if absent else {})
+    diverged = WEIGHTS[HEAD].index_fill(0, torch.tensor(5), torch.nan)
+    weights = {name: None if name == absent else diverged.clone() for name in (EMBEDDING, HEAD)}
     model = LoopedDecoder.from_pretrained(write(tmp_path, {"tie_word_embeddings": True}, weights))
     assert model.lm_head.weight is model.model.embed_tokens.weight
-    assert model.lm_head.weight.equal(WEIGHTS[HEAD])
+    assert_close(model.lm_head.weight, diverged, rtol=0, atol=0, equal_nan=True)
 
 
 @pytest.mark.parametrize("link", [os.symlink, os.link])
@@ -213,6 +214,7 @@ def test_under_fsdp(tmp_path, tied):
         (lambda m: setattr(m.model, "norm", nn.LayerNorm(32, bias=False)), "is LayerNorm"),
         (lambda m: setattr(m.model.norm, "eps", 0.1), "model.norm: .* eps=0.1"),
         (lambda m: setattr(m, "lm_head", Capped(32, 64, False)), "lm_head: .* is Capped"),
+        (lambda m: setattr(m.model.norm, "forward", torch.tanh), "model.norm has been replaced"),
         (lambda m: m.to("meta"), "has no values"),
         (lambda m: m.to(torch.float8_e5m2), "one of the dtypes"),
         (lambda m: m.config.other_settings.update(hidden_act="gelu"), "hidden_act"),

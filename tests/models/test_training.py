@@ -69,7 +69,7 @@ def test_the_losses_of_the_rounds_and_the_logits_on_request(rule):
     expected = cross_entropy(found.logits[:, :-1].movedim(-1, 1), targets, reduction="none")
     assert_close(found.round_losses[:, :-1], expected, equal_nan=True)
     assert not found.round_losses[:, -1].any() and not found.round_losses.requires_grad
-    assert found[0] is found.loss and found[1] is found.logits
+    assert found[0] is found["loss"] is found.loss and found[1] is found.logits
 
 
 def test_a_prior_and_a_scheduled_weight():
@@ -137,7 +137,9 @@ def test_a_head_that_does_more_than_its_weight_is_refused():
             return super().forward(x).tanh()
 
     model, ids = tiny_model(), torch.randint(64, (1, 3))
-    for head in (torch.nn.Sequential(model.lm_head, torch.nn.Tanh()), Capped(32, 64)):
+    patched = torch.nn.Linear(32, 64)
+    patched.forward = Capped(32, 64).forward
+    for head in (torch.nn.Sequential(model.lm_head, torch.nn.Tanh()), Capped(32, 64), patched):
         model.lm_head = head
         with pytest.raises(TypeError, match=r"lm_head, which must be a plain nn.Linear"):
             model(ids, labels=ids)

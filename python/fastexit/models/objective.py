@@ -59,7 +59,7 @@ def token_loss(
     The loss is the sum over `divisor`, or else the mean.
     """
     is_plain = type(head).forward.__module__.startswith(("torch.nn.", "fastexit."))
-    if not isinstance(head, nn.Linear) or not is_plain:
+    if not isinstance(head, nn.Linear) or not is_plain or "forward" in head.__dict__:
         raise TypeError(
             f"labels= multiplies by the weight of lm_head, which must be a plain nn.Linear, got "
             f"{type(head).__name__}. For another head, make the loss from .logits"

@@ -37,11 +37,13 @@ class Trajectory:
     """With `labels`: each round's cross-entropy, [batch, tokens, rounds], without gradient. It is 0
     where a token has no label to predict. Without a gate, only a token's last round is read."""
 
-    def __getitem__(self, index: int | slice) -> Any:
-        """Of loss, logits, round_losses and gate_logits, those that are there.
+    def __getitem__(self, index: int | slice | str) -> Any:
+        """Of loss, logits, round_losses and gate_logits, those that are there; or a field by name.
 
         transformers' Trainer takes the first as the loss, and the others as predictions.
         """
+        if isinstance(index, str):
+            return getattr(self, index)
         outputs = self.loss, self.logits, self.round_losses, self.gate_logits
         return tuple(x for x in outputs if x is not None)[index]
 

@@ -31,12 +31,17 @@ def unwrapped(weights: Mapping[str, Tensor]) -> dict[str, Tensor]:
     return plain
 
 
+def _are_same(one: Tensor, other: Tensor) -> bool:
+    """A run that has diverged holds NaN, which equals nothing."""
+    return one is other or one.equal(other) or one.nan_to_num().equal(other.nan_to_num())
+
+
 def fill_in_tied(weights: dict[str, Tensor]) -> None:
     """A tied weight may be stored under either of its names, or both."""
     shared = weights.get(EMBEDDING, weights.get(READOUT))
     if shared is not None:
         weights[EMBEDDING] = shared
-        if not weights.setdefault(READOUT, shared).equal(shared):
+        if not _are_same(weights.setdefault(READOUT, shared), shared):
             raise ValueError(
                 f"tie_word_embeddings is set, but {READOUT} is not the embedding. To keep both, "
                 "set it to false"
@@ -73,6 +78,8 @@ def check_modules(model: nn.Module, blank: nn.Module) -> None:
         kind = next((leaf for leaf in _LEAVES if isinstance(expected, leaf)), type(expected))
         found = model.get_submodule(name)
         inside: Any = next((one for one in found.modules() if isinstance(one, kind)), None)
+        if name and inside is not None and "forward" in vars(inside):
+            raise ValueError(f"the forward of {name} has been replaced, and would be lost")
         if (
             inside is None
             or kind.extra_repr(inside) != kind.extra_repr(expected)
