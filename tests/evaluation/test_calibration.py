@@ -4,7 +4,7 @@ import fastexit as fx
 import pytest
 import torch
 from fastexit import policies as p
-from fastexit.evaluation.intervals import most_failures
+from fastexit.evaluation.guarantees import most_failures
 
 from tests.evaluation.rows import EXAMPLE, EXAMPLE_CORRECT, hard_rows
 

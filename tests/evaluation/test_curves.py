@@ -4,7 +4,7 @@ import fastexit as fx
 import pytest
 import torch
 from fastexit import policies as p
-from fastexit.evaluation import curves
+from fastexit.evaluation import swaps
 
 from tests.cuda_sort import SortingLikeCuda
 from tests.evaluation.rows import EXAMPLE, EXAMPLE_CORRECT, hard_rows
@@ -72,7 +72,7 @@ def test_nan_of_either_sign_under_cudas_sort(kind, monkeypatch):
     found = {name: either_sign(x) for name, x in vars(rows.signals).items() if x is not None}
     rows = fx.Recording(fx.Signals(**found), rows.correct)
     wanted = checked_points(fx.sweep(kind, rows), rows)
-    monkeypatch.setattr(curves, "_sorted", curves._sorted_on_device)
+    monkeypatch.setattr(swaps, "sort", swaps._sorted_on_device)
     with SortingLikeCuda():
         curve = fx.sweep(kind, rows)
     assert checked_points(curve, rows) == wanted

@@ -1,6 +1,7 @@
 """What a stopping policy may see."""
 
 from collections.abc import Iterable, Sequence
+from copy import copy
 from dataclasses import dataclass, fields
 from typing import Any
 
@@ -10,7 +11,7 @@ from torch import Tensor
 from fastexit._core.autocast import without_autocast
 from fastexit._core.checks import as_tensor, check_device
 from fastexit._core.gates import MAX_ROUNDS
-from fastexit._core.results import pytree
+from fastexit._core.results import ReadoutSignals, StateChange, pytree
 
 
 @pytree
@@ -37,28 +38,54 @@ class Signals:
     distance: Tensor | None = None
     relative_change: Tensor | None = None
     cosine: Tensor | None = None
+    score: Tensor | None = None
+    """A signal of your own. Higher means more ready to stop."""
+
+    @staticmethod
+    def of(*parts: "Part | None", **named: Tensor | None) -> "Signals":
+        """Gathers the results of `readout_signals` and `state_change`, other `Signals`, and fields.
+
+        A part or field that is None is left out, as `state_change` is in a first round.
+
+        >>> from fastexit import readout_signals
+        >>> signals = Signals.of(readout_signals(torch.zeros(1, 2)), score=torch.ones(1))
+        >>> signals.confidence, signals.score
+        (tensor([0.5000]), tensor([1.]))
+        """
+        found = {name: values for name, values in named.items() if values is not None}
+        like = None
+        for part in parts:
+            if part is None:
+                continue
+            if isinstance(part, Signals) and type(part) is not Signals:
+                like = part
+            for name, values in _fields_of(part).items():
+                if name in found:
+                    raise ValueError(f"each signal may be given once, got {name} twice")
+                found[name] = values
+        return with_fields(like, found)
 
     def __getitem__(self, index: Any) -> "Signals":
-        return Signals(**{name: values[index] for name, values in present(self).items()})
+        return with_fields(self, {name: x[index] for name, x in present(self).items()})
 
     # Indexing alone would make Python iterate, and without end when there are no fields.
     __iter__ = None
 
     def __repr__(self) -> str:
         shown = ", ".join(f"{name}={values!r}" for name, values in present(self).items())
-        return f"Signals({shown})"
+        return f"{type(self).__name__}({shown})"
 
     def to(self, device: torch.device | str) -> "Signals":
         """The same signals on another device."""
-        return Signals(**{name: values.to(device) for name, values in present(self).items()})
+        return with_fields(self, {name: x.to(device) for name, x in present(self).items()})
 
     @staticmethod
-    def stack(rounds: Sequence["Signals"]) -> "Signals":
-        """Joins the signals of each round along a new last axis."""
+    def stack(rounds: Sequence["Part"]) -> "Signals":
+        """Joins the signals, or a signal op's results, of each round along a new last axis."""
         if not rounds:
             raise ValueError("rounds must hold the Signals of at least one round, got none")
-        each = [present(check_signals(signals)) for signals in rounds]
-        for name in each[-1].keys() & NEED_PREVIOUS_ROUND - each[0].keys():
+        each = [_fields_of(part) for part in rounds]
+        for name in each[-1].keys() & MAY_START_LATE - each[0].keys():
             each[0][name] = torch.full_like(each[-1][name], torch.nan)
         for number, found in enumerate(each, 1):
             if found.keys() != each[-1].keys():
@@ -66,11 +93,14 @@ class Signals:
                     f"every round must have the same signals, but round {number} has "
                     f"{sorted(found)} and the last has {sorted(each[-1])}"
                 )
-        return Signals(**{name: _stack([one[name] for one in each]) for name in each[0]})
+        stacked = {name: _stack([one[name] for one in each]) for name in each[0]}
+        return with_fields(rounds[-1], stacked)
 
 
+Part = Signals | ReadoutSignals | StateChange
 NAMES = tuple(field.name for field in fields(Signals))
 NEED_PREVIOUS_ROUND = frozenset({"kl", "distance", "relative_change", "cosine"})
+MAY_START_LATE = NEED_PREVIOUS_ROUND | {"score"}
 GATE = "gate"  # In a policy's `needs`, either of `gate_probs` and `gate_logits`.
 
 
@@ -81,15 +111,39 @@ def _stack(rounds: list[Tensor]) -> Tensor:
 
 def check_signals(signals: object) -> Signals:
     if not isinstance(signals, Signals):
+        is_part = isinstance(signals, (ReadoutSignals, StateChange))
+        example = "Signals.of(result)" if is_part else "Signals(gate_logits=z)"
         raise TypeError(
-            f"signals must be a fastexit.Signals, such as Signals(gate_logits=z), "
-            f"got {type(signals).__name__}"
+            f"signals must be a fastexit.Signals, such as {example}, got {type(signals).__name__}"
         )
     return signals
 
 
 def present(signals: Signals) -> dict[str, Tensor]:
-    return {name: getattr(signals, name) for name in NAMES if getattr(signals, name) is not None}
+    """The fields that are set, with any tensors that a subclass adds."""
+    found = {name: getattr(signals, name) for name in NAMES if getattr(signals, name) is not None}
+    if type(signals) is not Signals:
+        for name in (*(field.name for field in fields(signals)), *vars(signals)):
+            if isinstance(values := getattr(signals, name), Tensor):
+                found[name] = values
+    return found
+
+
+def with_fields(like: object, found: dict[str, Tensor]) -> Signals:
+    """Signals that hold `found`, of the class of `like` if that is a subclass."""
+    if type(like) is Signals or not isinstance(like, Signals):
+        return Signals(**found)
+    made = copy(like)  # Its constructor may take anything.
+    for name, values in found.items():
+        object.__setattr__(made, name, values)
+    return made
+
+
+def _fields_of(part: object) -> dict[str, Tensor]:
+    if isinstance(part, (ReadoutSignals, StateChange)):
+        found = {name: getattr(part, name, None) for name in NAMES}
+        return {name: values for name, values in found.items() if values is not None}
+    return present(check_signals(part))
 
 
 def read(signals: Signals, name: str, reader: object) -> Tensor:
@@ -128,7 +182,7 @@ def check_needs(signals: Signals, needs: Iterable[str], reader: object) -> None:
     for name in sorted(needs):
         if name == GATE:
             read_gate(signals, reader)
-        elif name in NAMES:
+        elif name in NAMES or name in present(signals):
             read(signals, name, reader)
         else:
             raise ValueError(

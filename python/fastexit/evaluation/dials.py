@@ -17,7 +17,7 @@ from fastexit._core.checks import result_dtype
 from fastexit._core.signals import Signals, read_gate, recorded_like
 from fastexit.ops.halt import halt
 from fastexit.policies import Act, CdfThreshold, FixedDepth, GateAbove, Patience, Policy
-from fastexit.policies.comparisons import SignalThreshold
+from fastexit.policies.comparisons import ScoreAtLeast, SignalThreshold
 from fastexit.policies.gates import gate_keywords
 
 BELOW_ONE = 1 - 2**-53
@@ -67,6 +67,9 @@ class SignalDial(Dial):
         self.first_index = self.probe._first_index
         self.sign, self.is_strict = 1 if test is torch.lt else -1, test is not torch.ge
         self.on_logits = kind is GateAbove and signals.gate_logits is not None
+        # A threshold is finite. Only a score has no scale, and may lie past float32's range.
+        dtype = self.keys(signals[:0]).dtype if kind is ScoreAtLeast else torch.float32
+        self.largest = torch.finfo(dtype).max
 
     def keys(self, signals: Signals) -> Tensor:
         values: Tensor = self.probe._recorded(signals)[:, :-1]
@@ -74,7 +77,7 @@ class SignalDial(Dial):
 
     def ends(self) -> tuple[float, float]:
         low, high = map(float, self.probe._interval[1:-1].split(","))
-        high = min(high, torch.finfo(torch.float32).max)
+        low, high = max(low, -self.largest), min(high, self.largest)
         return (low, high) if self.sign == 1 else (high, low)
 
     def limits(self, settings: Tensor, dtype: torch.dtype) -> Tensor:

@@ -1,9 +1,14 @@
-"""Confidence intervals and a binomial test, from sums over independent rows."""
+"""One confidence interval for every mean: a share, rounds, a loss, or a difference of those.
 
-from math import log, log1p, sqrt
+Each end is a quantile of the mean under random (flat Dirichlet) weights, after one imagined draw
+is added at that end's extreme. For a share that is Clopper and Pearson's interval. The imagined
+draw stands for what is too rare to have been seen, so the interval never shrinks to a point
+merely because a sample is quiet. The quantile is taken from three moments, so shards can add.
+"""
+
+from math import expm1, pi, sqrt, tan
 from statistics import NormalDist
-
-import torch
+from typing import NamedTuple
 
 from fastexit._core.checks import as_float
 
@@ -17,43 +22,53 @@ def as_confidence(value: object) -> float:
     return confidence
 
 
-def _deviations(confidence: float) -> float:
-    return -NormalDist().inv_cdf((1 - confidence) / 2)
+class Spread(NamedTuple):
+    """How independent draws lie around their mean."""
+
+    draws: float
+    squares: float
+    cubes: float
+    below: float
+    above: float
+    """How far from the mean the two imagined draws lie."""
+    freedom: float | None
+    """The degrees of freedom, if those two are estimates rather than true bounds."""
 
 
-def share_interval(share: float, rows: float, confidence: float) -> Interval:
-    """Wilson's, which keeps its width at shares of 0 and 1."""
-    pull = _deviations(confidence) ** 2 / rows
-    centre = (share + pull / 2) / (1 + pull)
-    reach = sqrt(pull * max(share * (1 - share), 0) + pull**2 / 4) / (1 + pull)
-    return max(min(centre - reach, share), 0.0), min(max(centre + reach, share), 1.0)
+def _student(deviations: float, confidence: float, freedom: float) -> float:
+    """Student's quantile for a normal one, by Peizer and Pratt's approximation."""
+    if freedom < 2:
+        return tan(pi * confidence / 2) ** (2 - freedom) * _student(deviations, confidence, 2) ** (
+            freedom - 1
+        )
+    scale = (freedom - 5 / 6) / (freedom - 2 / 3 + 0.1 / freedom) ** 2
+    return sqrt(freedom * expm1(scale * deviations**2))
 
 
-def mean_interval(
-    total: float, squares: float, rows: float, bounds: Interval, confidence: float
-) -> Interval:
-    """The normal approximation, for values known to lie within `bounds`."""
-    if rows < 2:
+def _reach(draws: float, squares: float, cubes: float, extreme: float, deviations: float) -> float:
+    """From the mean to the upper end."""
+    count = draws + 1
+    shift = extreme / count
+    second = squares + extreme**2 - count * shift**2
+    third = cubes + extreme**3 - 3 * shift * (squares + extreme**2) + 2 * count * shift**3
+    if second <= 0:
+        return 0.0
+    error = sqrt(second / count / (count + 1))
+    skew = max(-2, min(2, 2 * third / second / (count + 2) / error))
+    # Wilson and Hilferty's quantile of a gamma distribution, expanded so that skew may be 0.
+    step = deviations / 6 - skew / 36
+    return max(shift + 2 * error * step * (3 + 3 * skew * step + (skew * step) ** 2), 0.0)
+
+
+def mean_interval(mean: float, spread: Spread, bounds: Interval, confidence: float) -> Interval:
+    """`bounds` are those of one row's value, and may be infinite."""
+    draws, squares, cubes, below, above, freedom = spread
+    if draws < 2:
         return bounds
-    mean = total / rows
-    reach = _deviations(confidence) * sqrt(max(squares / rows - mean**2, 0) / (rows - 1))
-    return max(mean - reach, bounds[0]), min(mean + reach, bounds[1])
-
-
-def paired_interval(total: float, squares: float, rows: float, confidence: float) -> Interval:
-    """For a difference of two shares on the same rows.
-
-    One imagined win and one imagined loss keep it from shrinking to a point when the two never
-    disagree.
-    """
-    low, high = mean_interval(total, squares + 2, rows + 2, (-1.0, 1.0), confidence)
-    return min(low, total / rows), max(high, total / rows)
-
-
-def most_failures(rows: int, rate: float, confidence: float) -> int:
-    """The most failures in `rows` that still refute a true rate above `rate`, or -1 if none do."""
-    count = torch.arange(rows + 1, dtype=torch.float64, device="cpu")
-    log_factorial = (count + 1).lgamma()
-    log_ways = log_factorial[-1] - log_factorial - log_factorial.flip(0)
-    log_chance = log_ways + count * log(rate) + (rows - count) * log1p(-rate)
-    return int((log_chance.logcumsumexp(0) <= log1p(-confidence)).sum()) - 1
+    deviations = -NormalDist().inv_cdf((1 - confidence) / 2)
+    widening = 1.0
+    if freedom is not None and deviations:
+        widening = _student(deviations, confidence, max(freedom, 1)) / deviations
+    down = widening * _reach(draws, squares, -cubes, below, deviations)
+    up = widening * _reach(draws, squares, cubes, above, deviations)
+    return min(max(mean - down, bounds[0]), mean), max(min(mean + up, bounds[1]), mean)

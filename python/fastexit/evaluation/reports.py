@@ -1,16 +1,29 @@
 """What `evaluate` and `compare` return."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import asdict, dataclass, field
 from typing import Any, Literal
 
+from fastexit._core.checks import check_choice
 from fastexit.evaluation.intervals import Interval
+from fastexit.evaluation.unrun import REMEDY
 
+Metric = Literal["accuracy", "loss"]
 DIAGNOSES = {
     "selection": "Most errors point to selection: another round had the right answer.",
     "training": "Most errors point to training: no round had the right answer.",
     None: "The policy made no errors.",
 }
+
+
+def choose_metric(metric: Metric | None, has_correct: bool, has_loss: bool) -> Metric:
+    if metric is None:
+        return "accuracy" if has_correct else "loss"
+    check_choice("metric", metric, ("accuracy", "loss"))
+    if not (has_loss if metric == "loss" else has_correct):
+        label = "loss" if metric == "loss" else "correct"
+        raise ValueError(f"metric={metric!r} needs rows with {label}=, but these have none")
+    return metric
 
 
 def _table(lines: Sequence[Sequence[str]]) -> str:
@@ -21,46 +34,75 @@ def _table(lines: Sequence[Sequence[str]]) -> str:
     )
 
 
-def _estimate(value: float, interval: Interval, style: str) -> tuple[str, str]:
-    return f"{value:{style}}", f"{interval[0]:{style}} to {interval[1]:{style}}"
+def _shown(name: str, value: float | None, sign: str = "") -> str:
+    if value is None:
+        return "-"
+    # A loss has no scale of its own, so it keeps its leading digits.
+    style = "#.5g" if "loss" in name else ".2f" if "rounds" in name else ".2%"
+    return f"{value:{sign}{style}}"
 
 
-def _scope(rows: int, cache_rule: str | None) -> str:
-    rule = "" if cache_rule is None else f", under cache rule {cache_rule!r} only"
-    return f"{rows:,} row{'s' * (rows != 1)}{rule}"
+def _span(name: str, interval: Interval, sign: str = "") -> str:
+    return " to ".join(_shown(name, end, sign) for end in interval)
+
+
+def _label(name: str) -> str:
+    return name.replace("_", " ")
+
+
+def _scope(report: "Report") -> str:
+    def count(number: int, noun: str) -> str:
+        return f"{number:,} {noun}{'s' * (number != 1)}"
+
+    clusters = "" if report.clusters is None else f" in {count(report.clusters, 'cluster')}"
+    rule = "" if report.cache_rule is None else f", under cache rule {report.cache_rule!r} only"
+    return f"{count(report.rows, 'row')}{clusters}{rule}"
 
 
 @dataclass(frozen=True)
 class Report:
-    """The result of `evaluate`. It prints as tables. Accuracies and rates are shares of rows."""
+    """The result of `evaluate`. It prints as tables. Accuracies and rates are shares of rows.
+
+    A figure is None when its labels were not given, or when it would read a round that never ran.
+    """
 
     policy: str
     rows: int
     cache_rule: str | None
-    accuracy: float
+    accuracy: float | None
     mean_rounds: float
     """The rounds that must be run. For a hindsight selector, that is all of them."""
-    oracle_accuracy: float
+    oracle_accuracy: float | None
     """Some round is right. No policy can do better on these trajectories."""
-    oracle_gap: float
-    final_accuracy: float
-    right_then_wrong: float
+    oracle_gap: float | None
+    final_accuracy: float | None
+    right_then_wrong: float | None
     """Some round is right, but the last is wrong."""
-    never_right: float
-    stopped_early: float
+    never_right: float | None
+    stopped_early: float | None
     """The part of the gap in which a later round was right. In the rest, only earlier ones were."""
-    round_accuracy: tuple[float, ...]
+    round_accuracy: tuple[float | None, ...]
+    """Empty without `correct`."""
     exit_histogram: tuple[float, ...]
     """The share that exits at each round."""
     diagnosis: Literal["selection", "training"] | None
-    """The cause of most errors, if there are any."""
+    """The cause of most errors, if there are any and the oracle is known."""
     collapsed_index: int | None
     """The round at which an adaptive policy exits nearly always, if there is one."""
     confidence: float
     intervals: dict[str, Interval]
-    """By the name of the field. They take the rows as independent."""
+    """By the name of the field. They take the clusters, or else the rows, as independent."""
     by: dict[int, "Report"] = field(default_factory=dict)
     """A report on the rows of each value of `by`."""
+    loss: float | None = None
+    """The mean over rows. Of a cross-entropy in nats, its exponential is the perplexity."""
+    final_loss: float | None = None
+    oracle_loss: float | None = None
+    """Of each row's best round."""
+    round_loss: tuple[float | None, ...] = ()
+    clusters: int | None = None
+    incomplete_rows: int = 0
+    """How many rows did not run every round."""
 
     def to_dict(self) -> dict[str, Any]:
         """Plain values, ready for `json.dumps`."""
@@ -69,32 +111,51 @@ class Report:
     def __str__(self) -> str:
         summary = [("", "", f"{self.confidence * 100:g}% interval")]
         for name, interval in self.intervals.items():
-            style = ".2f" if name == "mean_rounds" else ".2%"
-            label = name.replace("_", " ")
-            summary.append((label, *_estimate(getattr(self, name), interval, style)))
-        notes = [DIAGNOSES[self.diagnosis]]
-        if self.oracle_gap:
+            summary.append((_label(name), _shown(name, getattr(self, name)), _span(name, interval)))
+        title = f"{self.policy} on {_scope(self)}\n{_table(summary)}"
+        parts = [title, "\n".join(self._notes()), self._round_table(), self._by_table()]
+        return "\n\n".join(filter(None, parts))
+
+    def _notes(self) -> list[str]:
+        notes = [] if self.oracle_gap is None else [DIAGNOSES[self.diagnosis]]
+        if self.oracle_gap and self.stopped_early is not None:
             early = self.stopped_early / self.oracle_gap
             notes.append(f"In {early:.0%} of the gap to the oracle, it stopped too early.")
+        if self.incomplete_rows:
+            notes.append(
+                f"{self.incomplete_rows:,} of the rows did not run every round, so the oracle and "
+                f"the later depths are left out.\n{REMEDY}"
+            )
         if self.collapsed_index is not None:
             notes.append(
                 f"Collapsed: {self.exit_histogram[self.collapsed_index]:.1%} of rows exit at round "
                 f"{self.collapsed_index + 1}, so this policy acts as a fixed depth."
             )
-        rounds = [("round", "accuracy", "exits")]
-        for k, shares in enumerate(zip(self.round_accuracy, self.exit_histogram, strict=True), 1):
-            rounds.append((str(k), f"{shares[0]:.2%}", f"{shares[1]:.2%}"))
-        title = f"{self.policy} on {_scope(self.rows, self.cache_rule)}"
-        parts = [f"{title}\n{_table(summary)}", "\n".join(notes), _table(rounds)]
-        return "\n\n".join([*parts, self._by_table()] if self.by else parts)
+        return notes
+
+    def _round_table(self) -> str:
+        found = {"accuracy": self.round_accuracy, "loss": self.round_loss}
+        columns = {name: x for name, x in (found | {"exits": self.exit_histogram}).items() if x}
+        lines = [("round", *columns)]
+        for k in range(len(self.exit_histogram)):
+            lines.append((str(k + 1), *(_shown(name, x[k]) for name, x in columns.items())))
+        return _table(lines)
+
+    def _headline(self) -> list[str]:
+        names = "accuracy", "oracle_gap", "loss", "mean_rounds"
+        return [name for name in names if name in self.intervals]
 
     def _by_table(self) -> str:
-        lines = [("by", "rows", "accuracy", "interval", "oracle gap", "mean rounds")]
+        def cells(part: Report) -> Iterator[tuple[str, str]]:
+            for name in self._headline():
+                yield _label(name), _shown(name, getattr(part, name))
+                if name in ("accuracy", "loss"):
+                    yield "interval", _span(name, part.intervals[name])
+
+        lines = [("by", "rows", *(heading for heading, _ in cells(self)))]
         for value, part in self.by.items():
-            accuracy = _estimate(part.accuracy, part.intervals["accuracy"], ".2%")
-            gap, rounds = f"{part.oracle_gap:.2%}", f"{part.mean_rounds:.2f}"
-            lines.append((str(value), f"{part.rows:,}", *accuracy, gap, rounds))
-        return _table(lines)
+            lines.append((str(value), f"{part.rows:,}", *(cell for _, cell in cells(part))))
+        return _table(lines) if self.by else ""
 
 
 @dataclass(frozen=True)
@@ -103,23 +164,24 @@ class Comparison:
 
     policy: Report
     baseline: Report
-    accuracy_difference: float
+    accuracy_difference: float | None
     rounds_difference: float
     intervals: dict[str, Interval]
     """By the name of the field, from each row's own difference."""
+    loss_difference: float | None = None
 
     def to_dict(self) -> dict[str, Any]:
         """Plain values, ready for `json.dumps`."""
         return asdict(self)
 
     def __str__(self) -> str:
-        first = self.policy
-        lines = [("", "accuracy", "oracle gap", "mean rounds")]
+        first, names = self.policy, self.policy._headline()
+        lines = [["", *map(_label, names)]]
         for one in (first, self.baseline):
-            shares = f"{one.accuracy:.2%}", f"{one.oracle_gap:.2%}"
-            lines.append((one.policy, *shares, f"{one.mean_rounds:.2f}"))
-        right = _estimate(self.accuracy_difference, self.intervals["accuracy_difference"], "+.2%")
-        rounds = _estimate(self.rounds_difference, self.intervals["rounds_difference"], "+.2f")
-        lines.append(("difference", right[0], "", rounds[0]))
-        lines.append((f"{first.confidence * 100:g}% interval", right[1], "", rounds[1]))
-        return f"Paired on {_scope(first.rows, first.cache_rule)}\n{_table(lines)}"
+            lines.append([one.policy, *(_shown(name, getattr(one, name)) for name in names)])
+        values, spans = ["difference"], [f"{first.confidence * 100:g}% interval"]
+        for name in (f"{name.removeprefix('mean_')}_difference" for name in names):
+            is_paired = name in self.intervals
+            values.append(_shown(name, getattr(self, name), "+") if is_paired else "")
+            spans.append(_span(name, self.intervals[name], "+") if is_paired else "")
+        return f"Paired on {_scope(first)}\n{_table([*lines, values, spans])}"

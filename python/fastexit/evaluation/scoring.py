@@ -3,202 +3,186 @@
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from functools import partial
-from typing import Any, NamedTuple
+from math import inf
+from typing import Any
 
-import torch
 from torch import Tensor
 
-from fastexit._core.checks import INTEGER_DTYPES, as_tensor, check_dtype
 from fastexit._core.signals import Signals
-from fastexit.evaluation.intervals import (
-    as_confidence,
-    mean_interval,
-    paired_interval,
-    share_interval,
-)
-from fastexit.evaluation.recording import Recording, as_rows
+from fastexit.evaluation.intervals import as_confidence
+from fastexit.evaluation.outcomes import loss_extremes, name_of, outcomes
+from fastexit.evaluation.recording import Recording
 from fastexit.evaluation.reports import Comparison, Report
-from fastexit.evaluation.shards import Extent, Group, from_every_shard
-from fastexit.ops.halt import exit_mass
-from fastexit.policies import FixedDepth, Policy, Sampled
-from fastexit.policies.base import as_policy, describe
-from fastexit.policies.gates import gate_keywords
+from fastexit.evaluation.rows import Rows, as_rows
+from fastexit.evaluation.shards import Extent, Group, from_every_rank, from_every_shard
+from fastexit.evaluation.tallies import Columns, Figures, Scale, Tally
+from fastexit.policies import FixedDepth, Policy
+from fastexit.policies.base import as_policy
 from fastexit.policies.hindsight import Hindsight
 
 # With fewer rows, one exit for all of them says little about the policy.
 COLLAPSED_SHARE, COLLAPSED_ROWS = 0.95, 20
 
-Columns = dict[str, Tensor]  # Rows first, on the CPU.
+SHARES = (
+    "accuracy",
+    "oracle_gap",
+    "oracle_accuracy",
+    "final_accuracy",
+    "right_then_wrong",
+    "never_right",
+)
+LOSSES = ("loss", "final_loss", "oracle_loss")
+# The figures that read no round but a row's exit, with the names of their differences.
+AT_EXIT = {
+    "accuracy": "accuracy_difference",
+    "loss": "loss_difference",
+    "mean_rounds": "rounds_difference",
+}
+Scales = dict[str, Scale]
 
 
-def _exits(policy: Policy, rows: Recording) -> Tensor:
-    """Each row's chance of exiting at each round."""
-    count, rounds = rows.correct.shape
-    if type(policy) is Sampled:
-        mass = exit_mass(**gate_keywords(rows.signals, policy.min_rounds, policy)).cpu().double()
-        # What is left at a NaN gate exits at the last round.
-        unknown = mass[:, -1].isnan()
-        mass[unknown, -1] = (1 - mass[unknown, :-1].nansum(-1)).clamp(min=0)
-        mass = mass.nan_to_num()
-        return mass / mass.sum(-1, keepdim=True)
-    index = policy.decide(rows.signals)
-    check_dtype(
-        f"the index from {describe(policy)}", as_tensor("decide's index", index), INTEGER_DTYPES
-    )
-    if index.shape != (count,) or ((index < 0) | (index >= rounds)).any():
-        raise ValueError(
-            f"{describe(policy)}'s decide must give one index from 0 to {rounds - 1} a row"
-        )
-    return index.cpu()[:, None] == torch.arange(rounds, device="cpu")
+def _bounded(low: float, high: float) -> Scale:
+    return Scale((float(low), float(high)), (low, high))
 
 
-def _outcomes(policy: Policy, rows: Recording) -> Columns:
-    exits, correct = _exits(policy, rows), rows.correct.cpu()
-    count, rounds = correct.shape
-    number = torch.arange(1, rounds + 1, dtype=torch.int32, device="cpu")
-    last_right = (correct * number).amax(-1, keepdim=True)
-    cost = (exits * (rounds if isinstance(policy, Hindsight) else number)).sum(-1)
-    missed = exits * ~correct
-    return {
-        "rows": torch.ones(count, dtype=torch.bool, device="cpu"),
-        "right": (exits * correct).sum(-1),
-        "cost": cost,
-        "cost_squared": cost.square(),
-        "ever_right": last_right[:, 0] > 0,
-        "early": (missed * (number < last_right)).sum(-1),
-        "late": (missed * ((number > last_right) & (last_right > 0))).sum(-1),
-        "correct": correct,
-        "exits": exits,
-    }
+def _scales(policy: Policy | None, rows: Rows, least: float, most: float) -> Scales:
+    scales, rounds = {}, rows.shape[1]
+    if rows.correct is not None:
+        scales |= dict.fromkeys(SHARES, _bounded(0, 1))
+    if rows.loss is not None:
+        scales |= dict.fromkeys(LOSSES, Scale((-inf, inf), (least, most), origin=least))
+    depth = min(policy.rounds, rounds) if type(policy) is FixedDepth else None
+    depth = rounds if isinstance(policy, Hindsight) else depth
+    return scales | {"mean_rounds": _bounded(depth or 1, depth or rounds)}
 
 
-class Tally(NamedTuple):
-    """Columns summed over the rows of each value of `by`."""
+def _difference_scales(first: Scales, second: Scales, widest_loss: float) -> Scales:
+    scales = {}
+    for name in (name for name in AT_EXIT if name in first):
+        (low, high), (other_low, other_high) = first[name].bounds, second[name].bounds
+        scale = _bounded(low - other_high, high - other_low)
+        extremes = (-widest_loss, widest_loss) if name == "loss" else scale.extremes
+        scales[AT_EXIT[name]] = scale._replace(extremes=extremes)
+    return scales
 
-    by: Tensor
-    sums: Columns
 
-    @staticmethod
-    def of(columns: Columns, by: Tensor | None = None) -> "Tally":
-        if by is None:
-            sums = {name: x.sum(0, keepdim=True).double() for name, x in columns.items()}
-            return Tally(torch.zeros(1, dtype=torch.int64, device="cpu"), sums)
-        values, place = by.cpu().unique(return_inverse=True)
-        sums = {}
-        for name, column in columns.items():
-            zeros = column.new_zeros(len(values), *column.shape[1:], dtype=torch.float64)
-            sums[name] = zeros.index_add_(0, place, column.double())
-        return Tally(values, sums)
-
-    @staticmethod
-    def join(parts: Sequence["Tally"]) -> "Tally":
-        columns = {name: torch.cat([part.sums[name] for part in parts]) for name in parts[0].sums}
-        return Tally.of(columns, torch.cat([part.by for part in parts]))
-
-    def total(self) -> dict[str, Any]:
-        return {name: sums.sum(0).tolist() for name, sums in self.sums.items()}
-
-    def each(self) -> dict[int, dict[str, Any]]:
-        lists = {name: sums.tolist() for name, sums in self.sums.items()}
-        values = enumerate(self.by.tolist())
-        return {value: {name: lists[name][k] for name in lists} for k, value in values}
+def _differences(first: Columns, second: Columns) -> Columns:
+    names = (name for name in AT_EXIT if name in first)
+    columns = {AT_EXIT[name]: first[name].double() - second[name].double() for name in names}
+    return columns | {"rows": first["rows"]}
 
 
 def _report(
-    policy: Policy, cache_rule: str | None, confidence: float, sums: dict[str, Any]
+    policy: Policy | None, cache_rule: str | None, confidence: float, figures: Figures
 ) -> Report:
-    rows, rounds = int(sums["rows"]), len(sums["exits"])
-    missed, never = sums["early"] + sums["late"], rows - sums["ever_right"]
-    counts = {
-        "accuracy": sums["right"],
-        "oracle_gap": missed,
-        "oracle_accuracy": sums["ever_right"],
-        "final_accuracy": sums["correct"][-1],
-        "right_then_wrong": sums["ever_right"] - sums["correct"][-1],
-        "never_right": never,
+    rows, clusters, means, intervals = figures
+    unrun, exits = means["unrun"], means["exit_histogram"]
+    known = {name: mean for name, mean in means.items() if name in AT_EXIT or not unrun[-1]}
+    found: dict[str, Any] = {
+        name: known.get(name) for name in (*SHARES, *LOSSES, "stopped_early", "mean_rounds")
     }
-    shares = {name: count / rows for name, count in counts.items()}
-    intervals = {name: share_interval(share, rows, confidence) for name, share in shares.items()}
-    intervals["mean_rounds"] = mean_interval(
-        sums["cost"], sums["cost_squared"], rows, (1.0, float(rounds)), confidence
-    )
-    busiest = max(sums["exits"])
-    could_adapt = rounds > 1 and rows >= COLLAPSED_ROWS and not isinstance(policy, FixedDepth)
-    collapsed = could_adapt and busiest >= COLLAPSED_SHARE * rows
+    for name in ("round_accuracy", "round_loss"):
+        each = zip(means.get(name, ()), unrun, strict=False)
+        found[name] = tuple(None if lacking else mean for mean, lacking in each)
+    missed, never = known.get("oracle_gap", 0), known.get("never_right", 0)
+    could_adapt = len(exits) > 1 and rows >= COLLAPSED_ROWS
+    could_adapt &= policy is not None and not isinstance(policy, FixedDepth)
+    collapsed = could_adapt and max(exits) >= COLLAPSED_SHARE
     return Report(
-        policy=describe(policy),
+        policy=name_of(policy),
         rows=rows,
         cache_rule=cache_rule,
-        **shares,
-        mean_rounds=sums["cost"] / rows,
-        stopped_early=sums["early"] / rows,
-        round_accuracy=tuple(count / rows for count in sums["correct"]),
-        exit_histogram=tuple(count / rows for count in sums["exits"]),
+        **found,
+        exit_histogram=tuple(exits),
         diagnosis="selection" if missed > never else "training" if never else None,
-        collapsed_index=sums["exits"].index(busiest) if collapsed else None,
+        collapsed_index=exits.index(max(exits)) if collapsed else None,
         confidence=confidence,
-        intervals=intervals,
+        intervals={name: interval for name, interval in intervals.items() if name in known},
+        clusters=clusters,
+        incomplete_rows=round(unrun[-1] * rows),
     )
 
 
 def _score(
-    policies: Sequence[Policy], read: Callable[[], Recording], confidence: float, group: Group
-) -> tuple[list[Report], dict[str, float]]:
-    """Each policy's report, and the sums of the first one's differences from the last."""
-    confidence = as_confidence(confidence)
+    given: dict[str, object], read: Callable[[], Rows], confidence: float, group: Group
+) -> tuple[list[Report], Figures | None]:
+    """Each policy's report, and if there are two, the first one's differences from the second."""
+    rows: Rows
+    policies: Sequence[Policy | None]
 
-    def on_this_shard() -> tuple[Extent, tuple[bool, list[Tally]]]:
-        rows = read()
-        outcomes = [_outcomes(policy, rows) for policy in policies]
-        gains = {name: outcomes[0][name] - outcomes[-1][name] for name in ("right", "cost")}
-        gains |= {f"{name}_squared": gain.square() for name, gain in gains.items()}
-        tallies = [*(Tally.of(columns, rows.by) for columns in outcomes), Tally.of(gains)]
-        request = " against ".join(map(describe, policies)) + " with by=" * (rows.by is not None)
-        return Extent.of(rows, request), (rows.by is not None, tallies)
+    def survey() -> tuple[Extent, tuple[float, float, float]]:
+        nonlocal rows, policies, confidence
+        policies = [None if x is None else as_policy(name, x) for name, x in given.items()]
+        confidence, rows = as_confidence(confidence), read()
+        return Extent.of(rows, " against ".join(map(name_of, policies))), loss_extremes(rows)
 
-    extent, parts = from_every_shard(group, on_this_shard)
-    *tallies, gains = map(Tally.join, zip(*(tallies for _, tallies in parts), strict=True))
-    has_by, reports = parts[0][0], []
-    for policy, tally in zip(policies, tallies, strict=True):
+    extent, extremes = from_every_shard(group, survey)
+    least, most, widest = zip(*extremes, strict=True)
+    scales = [_scales(policy, rows, min(least), max(most)) for policy in policies]
+    if len(policies) == 2:
+        scales.append(_difference_scales(scales[0], scales[1], max(widest)))
+
+    def tally() -> list[Tally]:
+        columns = [outcomes(policy, rows) for policy in policies]
+        tallies = [Tally.of(*x, rows.by, rows.cluster) for x in zip(columns, scales, strict=False)]
+        if len(policies) == 2:
+            tallies.append(Tally.of(_differences(*columns), scales[2], None, rows.cluster))
+        return tallies
+
+    shards = list(zip(*from_every_rank(group, tally), strict=True))
+
+    def figures(k: int, keeps_by: bool) -> dict[int, Figures]:
+        return Tally.join(shards[k], keeps_by).figures(scales[k], confidence)
+
+    reports = []
+    for k, policy in enumerate(policies):
         report = partial(_report, policy, extent.cache_rule, confidence)
-        by = {value: report(sums) for value, sums in tally.each().items()} if has_by else {}
-        reports.append(replace(report(tally.total()), by=by))
-    return reports, gains.total()
+        subsets = {} if rows.by is None else figures(k, True)
+        by = {value: report(own) for value, own in subsets.items()}
+        reports.append(replace(report(figures(k, False)[0]), by=by))
+    return reports, figures(2, False)[0] if len(policies) == 2 else None
 
 
 def evaluate(
-    policy: Policy,
+    policy: Policy | None,
     signals: Signals | Recording,
     correct: Tensor | None = None,
     mask: Tensor | None = None,
     *,
+    loss: Tensor | None = None,
+    cluster: Tensor | None = None,
     by: Tensor | None = None,
     confidence: float = 0.95,
     group: Group = None,
 ) -> Report:
     """Scores the round that `policy` selects in each row, beside the oracle and every fixed depth.
 
-    `correct` has the signals' shape [..., rounds]. `mask` says which rows count, and `by` gives
-    each row an integer to report by; both are [...]. `Sampled` gets its exact expectation. With a
-    process `group`, each rank passes its own rows and all get the report on the whole.
+    `correct` and `loss` have the signals' shape [..., rounds]; give either or both. `mask` says
+    which rows count, `cluster` which are one draw, and `by` gives each an integer to report by;
+    all three are [...]. `Sampled` gets its exact expectation, and None stands for the last round
+    that each row ran. A policy that needs a round that never ran is a `ValueError`. With a process
+    `group`, each rank passes its own rows and all get the report on the whole.
 
+    >>> import torch
     >>> from fastexit.policies import CdfThreshold
     >>> signals = Signals(gate_probs=torch.tensor([0.2, 0.5, 0.75, 1.0]))
     >>> report = evaluate(CdfThreshold(0.95), signals, torch.tensor([False, True, True, False]))
     >>> report.accuracy, report.mean_rounds, report.oracle_accuracy, report.diagnosis
     (0.0, 4.0, 1.0, 'selection')
     """
-    read = partial(as_rows, signals, correct, mask, by)
-    return _score([as_policy("policy", policy)], read, confidence, group)[0][0]
+    read = partial(as_rows, signals, mask, correct=correct, loss=loss, cluster=cluster, by=by)
+    return _score({"policy": policy}, read, confidence, group)[0][0]
 
 
 def compare(
-    policy: Policy,
-    baseline: Policy,
+    policy: Policy | None,
+    baseline: Policy | None,
     signals: Signals | Recording,
     correct: Tensor | None = None,
     mask: Tensor | None = None,
     *,
+    loss: Tensor | None = None,
+    cluster: Tensor | None = None,
     by: Tensor | None = None,
     confidence: float = 0.95,
     group: Group = None,
@@ -207,16 +191,8 @@ def compare(
 
     Use rows that played no part in choosing either policy.
     """
-    policies = [as_policy("policy", policy), as_policy("baseline", baseline)]
-    read = partial(as_rows, signals, correct, mask, by)
-    (first, second), gains = _score(policies, read, confidence, group)
-    rows, widest = first.rows, len(first.round_accuracy) - 1.0
-    intervals = {
-        "accuracy_difference": paired_interval(
-            gains["right"], gains["right_squared"], rows, first.confidence
-        ),
-        "rounds_difference": mean_interval(
-            gains["cost"], gains["cost_squared"], rows, (-widest, widest), first.confidence
-        ),
-    }
-    return Comparison(first, second, gains["right"] / rows, gains["cost"] / rows, intervals)
+    read = partial(as_rows, signals, mask, correct=correct, loss=loss, cluster=cluster, by=by)
+    reports, gains = _score({"policy": policy, "baseline": baseline}, read, confidence, group)
+    assert gains is not None
+    found: dict[str, Any] = {name: gains.means.get(name) for name in AT_EXIT.values()}
+    return Comparison(reports[0], reports[1], **found, intervals=gains.intervals)

@@ -5,7 +5,8 @@ from typing import Any, NamedTuple, TypeVar
 
 import torch.distributed as dist
 
-from fastexit.evaluation.recording import Recording, check_one_cache_rule
+from fastexit.evaluation.recording import check_one_cache_rule
+from fastexit.evaluation.rows import Rows
 
 Group = Any  # A torch.distributed.ProcessGroup, or None. Some builds of torch lack the class.
 _Part = TypeVar("_Part")
@@ -20,9 +21,10 @@ class Extent(NamedTuple):
     request: str
 
     @staticmethod
-    def of(rows: Recording, request: str) -> "Extent":
-        count, rounds = rows.correct.shape
-        return Extent(count, rounds, rows.cache_rule, request)
+    def of(rows: Rows, request: str) -> "Extent":
+        count, rounds = rows.shape
+        labels = [x for x in ("correct", "loss", "cluster", "by") if getattr(rows, x) is not None]
+        return Extent(count, rounds, rows.cache_rule, f"{request} with {', '.join(labels)}")
 
 
 def from_every_rank(group: Group, work: Callable[[], _Part]) -> list[_Part]:

@@ -12,6 +12,7 @@ from fastexit.policies.comparisons import (
     KlBelow,
     MarginAtLeast,
     RelativeChangeBelow,
+    ScoreAtLeast,
 )
 from fastexit.policies.counting import FixedDepth, Patience
 from fastexit.policies.gates import Act, CdfThreshold, Sampled
@@ -37,5 +38,6 @@ __all__ = [
     "Policy",
     "RelativeChangeBelow",
     "Sampled",
+    "ScoreAtLeast",
     "load",
 ]

@@ -11,7 +11,7 @@ from torch import Tensor
 from fastexit._core.checks import as_float, as_int, as_tensor, check_dtype
 from fastexit._core.files import AnyPath, as_path, replacing
 from fastexit._core.gates import MAX_ROUNDS
-from fastexit._core.signals import Signals, check_needs, present, recorded_like
+from fastexit._core.signals import Signals, check_needs, present, recorded_like, with_fields
 from fastexit.ops.sharding import is_dtensor
 from fastexit.policies import json_format
 from fastexit.policies.sharded import refuse_dtensors
@@ -77,7 +77,8 @@ class Policy(ABC):
             refuse_dtensors(reader)
         rounds = like.shape[-1]
         rows = like.numel() // rounds
-        flat = Signals(**{name: x.reshape(rows, rounds) for name, x in present(signals).items()})
+        found = {name: x.reshape(rows, rounds) for name, x in present(signals).items()}
+        flat = with_fields(signals, found)
         index = torch.full((rows,), rounds - 1, device=like.device)
         memory = self.start(rows, like.device)
         for round_index in range(rounds - 1):

@@ -8,7 +8,7 @@ from typing import Any, ClassVar
 import torch
 from torch import Tensor
 
-from fastexit._core.checks import check_dtype, result_dtype
+from fastexit._core.checks import INTEGER_DTYPES, check_dtype, result_dtype
 from fastexit._core.gates import Gates, check_gate_values
 from fastexit._core.signals import GATE, Signals, read, read_gate
 from fastexit.ops.gate_round import memory_dtype
@@ -118,6 +118,23 @@ class MarginAtLeast(SignalThreshold):
     """Stops when the top probability leads the second by at least `threshold`."""
 
     _signal, _test, _interval = "margin", torch.ge, "[0, 1]"
+
+
+@savable
+class ScoreAtLeast(SignalThreshold):
+    """Stops when `score`, a signal of your own, is at least `threshold`.
+
+    >>> ScoreAtLeast(-1).decide(Signals(score=torch.tensor([-7.0, -0.5, 3.0])))
+    tensor(1)
+    """
+
+    _signal, _test, _interval = "score", torch.ge, "(-inf, inf)"
+
+    def _read(self, signals: Signals) -> Tensor:
+        score = read(signals, "score", self)
+        if not score.is_floating_point() and score.dtype in (*INTEGER_DTYPES, torch.bool):
+            return score.to(memory_dtype(score.device))  # A count of votes, or a verdict.
+        return widened("score", score)
 
 
 @savable

@@ -6,7 +6,7 @@ from typing import Any, NoReturn, TypeVar, cast
 
 from torch import Tensor
 
-from fastexit._core.signals import Signals, present, recorded_like
+from fastexit._core.signals import Signals, present, recorded_like, with_fields
 from fastexit.ops.sharding import accepting_dtensors, is_dtensor
 
 _Decide = TypeVar("_Decide", bound=Callable[..., Tensor])
@@ -24,7 +24,7 @@ def on_own_rows(decide: _Decide) -> _Decide:
         found = dict(sorted(present(signals).items(), key=lambda field: not is_dtensor(field[1])))
 
         def on_fields(*values: Tensor) -> Tensor:
-            return decide(self, Signals(**dict(zip(found, values, strict=True))))
+            return decide(self, with_fields(signals, dict(zip(found, values, strict=True))))
 
         index: Tensor = accepting_dtensors(on_fields)(*found.values())
         return index
