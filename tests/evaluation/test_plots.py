@@ -3,6 +3,7 @@ from dataclasses import replace
 
 import fastexit as fx
 import pytest
+import torch
 from fastexit import policies as p
 from fastexit.evaluation import plot_exits, plot_rounds, plot_tradeoff
 
@@ -39,3 +40,24 @@ def test_one_plot_has_one_oracle():
         plot_tradeoff([report, replace(report, cache_rule="skip")])
     with pytest.raises(ValueError, match="same rows"):
         plot_tradeoff([report, fx.sweep(p.Act, hard_rows(31))])
+
+
+def test_losses_and_rounds_that_never_ran():
+    rows = replace(hard_rows(50), loss=torch.rand(50, 5))
+    curve, report = fx.sweep(p.Act, rows), fx.evaluate(p.Act(), rows)
+    cut = fx.evaluate(p.FixedDepth(2), replace(rows, correct=None, rounds_run=2))
+    by_round, partial, tradeoff = Figure().subplots(3)
+
+    depths, oracle, _ = plot_rounds(report, metric="loss", ax=by_round).lines[:3]
+    assert (tuple(depths.get_ydata()), oracle.get_ydata()[0]) == (
+        report.round_loss,
+        report.oracle_loss,
+    )
+    depths, point = plot_rounds(cut, ax=partial).lines[:2]
+    assert torch.tensor(depths.get_ydata()).isnan().tolist() == [False] * 2 + [True] * 3
+    assert point.get_xydata().tolist() == [[2, cut.loss]] and partial.get_ylabel() == "loss"
+    drawn = plot_tradeoff([curve, report, cut], metric="loss", ax=tradeoff).lines[1]
+    assert list(drawn.get_ydata()) == curve.loss.flip(0).tolist()
+    tradeoff.figure.savefig(io.BytesIO())
+    with pytest.raises(ValueError, match="needs rows with correct="):
+        plot_tradeoff([curve, cut])

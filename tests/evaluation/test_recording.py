@@ -20,11 +20,13 @@ def test_record_joins_batches_and_keeps_no_logits(device):
         alive.append(weakref.ref(logits.untyped_storage()))
         signals = fx.Signals(gate_logits=logits[..., 0])
         mask = None if tokens.all() else tokens > 0
-        return fx.Recording(signals, logits[..., 1] > 2, mask, by=tokens, cache_rule="full")
+        labels = logits[..., 1] > 2, mask, logits[..., 2], -tokens
+        return fx.Recording(signals, *labels, by=tokens, cache_rule="full")
 
     batches = [[[1, 2], [3, 0]], [[4, 5, 6]], [[0]]]
     recording = fx.record(trace, (torch.tensor(batch, device=device) for batch in batches))
     assert recording.by.tolist() == recording.signals.gate_logits[:, 2].tolist() == [*range(1, 7)]
+    assert recording.loss[:, 0].tolist() == (-recording.cluster).tolist() == [*range(1, 7)]
     assert recording.correct.sum() == 12 and recording.cache_rule == "full"
     assert not any(ref() for ref in alive)
 
@@ -53,11 +55,13 @@ def test_round_trip(tmp_path, device):
     shared = torch.rand(4, 6, 2, device=device).bfloat16().permute(2, 1, 0)
     mask, by = shared[..., 0] < 0.8, torch.tensor([[3], [5]], device=device)
     signals = fx.Signals(entropy=shared, gate_probs=shared)
-    saved = fx.Recording(signals, shared > 0.3, mask, by=by, cache_rule="copy_exit")
+    saved = fx.Recording(signals, shared > 0.3, mask, shared, -by, by=by, cache_rule="copy_exit")
     saved.save(tmp_path / "run.safetensors")
     loaded = fx.Recording.load(tmp_path / "run.safetensors", cache_rule="copy_exit")
     assert torch.equal(loaded.signals.entropy, shared.cpu())
     assert fx.evaluate(p.Act(), loaded) == fx.evaluate(p.Act(), saved)
+    assert fx.evaluate(p.Act(), loaded).clusters == 2 and loaded.loss.dtype is torch.bfloat16
+    assert b'version\\": 2' in (tmp_path / "run.safetensors").read_bytes()
     assert os.listdir(tmp_path) == ["run.safetensors"]
     with pytest.raises(ValueError, match="'copy_exit' and 'skip' make different trajectories"):
         fx.Recording.load(tmp_path / "run.safetensors", cache_rule="skip")
@@ -78,7 +82,7 @@ def write(path, tensors=(), **changes):
         (lambda path: path.write_bytes(b""), "cut short"),
         (lambda path: torch.save({}, path), "not a safetensors file"),
         (lambda path: save_file({"weight": torch.ones(1)}, path), "not one that Recording.save"),
-        (lambda path: write(path, version=2), "version 2.*upgrade"),
+        (lambda path: write(path, version=3), "version 3.*upgrade"),
         (lambda path: write(path, cache_rule=3), "cache_rule must be a name"),
         (lambda path: write(path, {"logits": torch.ones(1)}), "unknown tensor, 'logits'"),
         (lambda path: write(path, {"correct": None}), "no tensor named correct"),

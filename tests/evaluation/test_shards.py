@@ -1,5 +1,7 @@
 """Two ranks with their own rows get the answer of one process with all of them."""
 
+from dataclasses import replace
+
 import fastexit as fx
 import pytest
 import torch
@@ -44,6 +46,40 @@ def test_uneven_and_empty_shards():
             assert sampled == pytest.approx(expectation, rel=1e-12)
 
 
+def loss_answers(part, group):
+    """Every cluster has rows on both ranks."""
+    torch.manual_seed(0)
+    whole, loss, figures = hard_rows(ROWS), torch.rand(ROWS, 5) + torch.linspace(1, 0, 5), []
+    for cluster in (None, (torch.arange(ROWS) % 150)[part]):
+        labels = whole.correct[part], None, loss[part], cluster
+        rows = fx.Recording(whole.signals[part], *labels, by=(torch.arange(ROWS) % 4)[part])
+        result = fx.compare(p.Act(), p.FixedDepth(5), rows, group=group)
+        for one in (result, result.policy, result.policy.by[1]):
+            figures += [end for interval in one.intervals.values() for end in interval]
+        figures += [result.loss_difference, result.policy.clusters or 0]
+        figures += fx.sweep(p.KlBelow, rows, group=group).loss.tolist()
+        figures += fx.sweep(p.KlBelow, rows, thresholds=[0.5], group=group).loss.tolist()
+        for demand in (
+            {"max_loss_increase": 0.3, "loss_bounds": (0, 2)},
+            {"max_accuracy_drop": 0.1},
+        ):
+            figures.append(
+                fx.calibrate(p.KlBelow, rows, confidence=0.9, **demand, group=group).threshold
+            )
+    return figures
+
+
+def loss_answers_on_shards(rank):
+    parts = [slice(cut, None) if rank else slice(cut) for cut in (0, 170)]
+    return [loss_answers(part, dist.group.WORLD) for part in parts]
+
+
+def test_losses_and_clusters_on_shards():
+    expected = loss_answers(slice(None), None)
+    for results in run_on_ranks(loss_answers_on_shards):
+        assert results == [pytest.approx(expected, rel=1e-9)] * 2
+
+
 def errors_on_shards(rank):
     rows, group, messages = hard_rows(5), dist.group.WORLD, []
     ruled = fx.Recording(rows.signals, rows.correct, cache_rule=["full", "skip"][rank])
@@ -60,6 +96,9 @@ def errors_on_shards(rank):
         lambda: fx.calibrate(p.Act, rows, max_accuracy_drop=rank, group=group),
         lambda: fx.sweep(p.GateAbove, gates, rows.correct, thresholds=[0.5], group=group),
         lambda: fx.evaluate(p.Act(), rows.signals, spread, group=group),
+        lambda: fx.evaluate(p.Act(), rows, loss=[None, torch.ones(5, 5)][rank], group=group),
+        lambda: fx.evaluate(p.FixedDepth(5), replace(rows, rounds_run=4 + rank), group=group),
+        lambda: fx.calibrate(p.Act, replace(rows, rounds_run=4 + rank), group=group),
     ):
         with pytest.raises((TypeError, ValueError, RuntimeError)) as caught:
             attempt()
@@ -70,6 +109,7 @@ def errors_on_shards(rank):
 def test_a_mistake_on_one_rank_raises_on_both():
     causes = ["signals' shape", "'full' and 'skip'", "FixedDepth(2)", "on 4", "the same", "no rows"]
     causes += ["max_mean_rounds=3", "below 1, got 1", "[gate_logits]", "to_local()"]
+    causes += ["with correct, loss", "never ran", "never ran"]
     for messages in run_on_ranks(errors_on_shards):
         for cause, message in zip(causes, messages, strict=True):
             assert cause in message

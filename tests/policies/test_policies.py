@@ -35,6 +35,7 @@ def live_policies(min_rounds):
         (p.EntropyBelow, 0.3),
         (p.ConfidenceAtLeast, 0.7),
         (p.MarginAtLeast, 0.7),
+        (p.ScoreAtLeast, 0.7),
         (p.KlBelow, 0.3),
         (p.EntropyChangeBelow, 0.2),
         (p.DistanceBelow, 0.3),
@@ -64,6 +65,7 @@ def random_signals(shape, device="cpu", dtype=torch.float32):
         gate_logits=values() * 4 - 3,
         answer=torch.randint(2, (*shape, ROUNDS), device=device),
         **{name: values() for name in names},
+        score=values(),
     )
 
 

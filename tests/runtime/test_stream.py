@@ -168,6 +168,11 @@ def test_a_mode_that_ends_after_the_first_result(mode):
         ({"step": lambda s, k: countdown(s.double(), k)}, ValueError, "keep its dtype"),
         ({"max_rounds": 10**9}, ValueError, "at most 65536"),
         ({"batch_size": 0}, ValueError, "batch_size"),
+        ({"batch_size": 10**12, "shapes": "masked"}, ValueError, "batch_size.* most 16777216"),
+        ({"batch_size": 10**12, "shapes": [2]}, ValueError, "batch_size.* most 16777216"),
+        ({"shapes": [10**12]}, ValueError, "shapes must be at most 16777216"),
+        ({"lookahead": -1}, ValueError, "lookahead"),
+        ({"inputs": [torch.ones(3), torch.ones(3, 1)]}, ValueError, "number of axes"),
         ({"shapes": [4]}, ValueError, "not exceed batch_size"),
     ],
 )
@@ -175,3 +180,59 @@ def test_bad_arguments(change, error, message):
     args = {"step": countdown, "inputs": [torch.ones(3)], "max_rounds": 4, "batch_size": 2}
     with pytest.raises(error, match=message):
         list(fx.stream_adaptive(policy=BELOW_ONE, **args | change))
+
+
+def sequences(lengths):
+    """Each token of a row holds the row's exit index."""
+    return [torch.randint(4, (rows, 1)).repeat(1, length) for rows, length in lengths]
+
+
+@pytest.mark.parametrize("shapes", ["compact", "masked"])
+@pytest.mark.parametrize("lookahead", [0, 5, None])
+def test_sequences_of_different_lengths(device, shapes, lookahead):
+    def step(state, round_index):
+        gates = (state[:, 0] == round_index).float()
+        return state, fx.Signals(gate_probs=gates)
+
+    def reusing_one_buffer():
+        for x in inputs:
+            yield buffer[: len(x), : x.shape[1]].copy_(x)
+
+    inputs = sequences((torch.randint(4, (60, 2)) + torch.tensor([0, 1])).tolist())
+    buffer, options = torch.zeros(4, 5, device=device), {"shapes": shapes, "lookahead": lookahead}
+    runs = fx.stream_adaptive(
+        step, reusing_one_buffer(), policies.Act(), 4, torch.clone, batch_size=4, **options
+    )
+    for run, x in zip(runs, inputs, strict=True):
+        assert run.index.tolist() == x[:, 0].tolist()
+        assert run.state.cpu().equal(x.float()) and run.mixed.equal(run.state)
+
+
+def test_lengths_that_take_turns_still_fill_the_batch():
+    def step(state, round_index):
+        sizes.append(len(state))
+        return state, countdown(state[:, 0], round_index)[1]
+
+    sizes, inputs = [], sequences((1, 1 + k % 3) for k in range(300))
+    assert len(list(fx.stream_adaptive(step, inputs, BELOW_ONE, 4, batch_size=8))) == 300
+    assert sum(sizes) == sum(int(x[0, 0]) + 1 for x in inputs) and sum(sizes) / len(sizes) > 6
+
+
+@pytest.mark.parametrize("rows", [0, 1])
+def test_a_rare_length_waits_no_longer_than_the_lookahead(rows):
+    def step(state, round_index):
+        return state, countdown(state[:, 0], round_index)[1]
+
+    def inputs():
+        for number in range(200):
+            read.append(number)
+            yield torch.zeros(rows, 1 + (number == 3))
+
+    read = []
+    runs = fx.stream_adaptive(step, inputs(), BELOW_ONE, 4, batch_size=2, lookahead=10)
+    assert len(list(islice(runs, 4))) == 4 and len(read) <= 3 + 2 * 10
+
+
+def test_a_huge_batch_size_is_fine_where_nothing_is_padded_to_it():
+    (run,) = fx.stream_adaptive(countdown, [torch.arange(3)], BELOW_ONE, 4, batch_size=10**12)
+    assert run.index.tolist() == [0, 1, 2]

@@ -112,7 +112,7 @@ def betting_test(
     sizes, changes = _of_every_rank(survey, loss, group)
     worst = float(sizes.max()) * (widest - allowed)
     slack = allowed * sizes / worst
-    noun = "clusters" if sizes.max() == sizes.min() else "clusters of sizes like these"
+    noun = "clusters" if sizes.max() == sizes.min() else "clusters of such uneven sizes"
     stakes = _stakes(slack, confidence, "rows" if survey.rows.cluster is None else noun)
 
     # Each draw's gain after each of its changes, in the order of the sweep.

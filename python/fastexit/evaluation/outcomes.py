@@ -1,6 +1,8 @@
 """What a policy comes to in each row. Columns are named for the fields of a report."""
 
+from collections.abc import Sequence
 from math import inf
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -8,7 +10,7 @@ from torch import Tensor
 from fastexit._core.checks import INTEGER_DTYPES, as_tensor, check_dtype
 from fastexit.evaluation import unrun
 from fastexit.evaluation.rows import Rows
-from fastexit.evaluation.tallies import Columns
+from fastexit.evaluation.tallies import DOUBT, Columns
 from fastexit.ops.halt import exit_mass
 from fastexit.policies import Policy, Sampled
 from fastexit.policies.base import describe
@@ -87,16 +89,34 @@ def known_loss(rows: Rows) -> Tensor:
     return loss if rows.rounds_run is None else loss.where(rows.ran(), loss[:, :1])
 
 
-def loss_extremes(rows: Rows) -> tuple[float, float, float]:
-    """The least loss, the greatest, and the most that two rounds of one row differ by."""
-    if rows.loss is None or not rows.loss.numel():
-        return inf, -inf, 0.0
-    least, most = known_loss(rows).aminmax(dim=-1)
-    return float(least.min()), float(most.max()), float((most - least).max())
+class LossRange(NamedTuple):
+    least: float
+    most: float
+    widest: float
+    """The most that two rounds of one row differ by."""
+    varying: int
+    """The rows in which any do."""
+
+    @staticmethod
+    def of(rows: Rows) -> "LossRange":
+        if rows.loss is None or not rows.loss.numel():
+            return LossRange(inf, -inf, 0.0, 0)
+        least, most = known_loss(rows).aminmax(dim=-1)
+        widest, varying = float((most - least).max()), int((most > least).sum())
+        return LossRange(float(least.min()), float(most.max()), widest, varying)
+
+    @staticmethod
+    def join(parts: Sequence["LossRange"]) -> "LossRange":
+        least, most, widest, varying = zip(*parts, strict=True)
+        return LossRange(min(least), max(most), max(widest), sum(varying))
+
+    def largest_difference(self) -> float:
+        """Of two policies in one row. While few rows vary, they say little of how far one can."""
+        return max(self.widest, (self.most - self.least) * DOUBT**self.varying)
 
 
 def outcomes(policy: Policy | None, rows: Rows) -> Columns:
-    """Where a round did not run, the columns that read it are meaningless: see `unrun`."""
+    """Where a round did not run, the columns that read it are meaningless. "unrun" says where."""
     exits, (count, rounds) = _exits(policy, rows), rows.shape
     number = torch.arange(1, rounds + 1, dtype=torch.int32, device="cpu")
     columns = {

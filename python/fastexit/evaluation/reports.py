@@ -9,6 +9,7 @@ from fastexit.evaluation.intervals import Interval
 from fastexit.evaluation.unrun import REMEDY
 
 Metric = Literal["accuracy", "loss"]
+FEW_CLUSTERS = 100
 DIAGNOSES = {
     "selection": "Most errors point to selection: another round had the right answer.",
     "training": "Most errors point to training: no round had the right answer.",
@@ -131,7 +132,16 @@ class Report:
                 f"Collapsed: {self.exit_histogram[self.collapsed_index]:.1%} of rows exit at round "
                 f"{self.collapsed_index + 1}, so this policy acts as a fixed depth."
             )
-        return notes
+        return notes + self._caveats()
+
+    def _caveats(self) -> list[str]:
+        if self.clusters is None or self.clusters >= FEW_CLUSTERS:
+            return []
+        unseen = 1 - (1 - self.confidence) ** (1 / self.clusters)
+        return [
+            f"So few clusters may miss a kind that makes up {unseen:.0%} of all, and the intervals "
+            "know only the kinds that they saw."
+        ]
 
     def _round_table(self) -> str:
         found = {"accuracy": self.round_accuracy, "loss": self.round_loss}
@@ -184,4 +194,5 @@ class Comparison:
             is_paired = name in self.intervals
             values.append(_shown(name, getattr(self, name), "+") if is_paired else "")
             spans.append(_span(name, self.intervals[name], "+") if is_paired else "")
-        return f"Paired on {_scope(first)}\n{_table([*lines, values, spans])}"
+        table = _table([*lines, values, spans])
+        return "\n".join([f"Paired on {_scope(first)}", table, *first._caveats()])

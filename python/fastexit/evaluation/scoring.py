@@ -10,7 +10,7 @@ from torch import Tensor
 
 from fastexit._core.signals import Signals
 from fastexit.evaluation.intervals import as_confidence
-from fastexit.evaluation.outcomes import loss_extremes, name_of, outcomes
+from fastexit.evaluation.outcomes import LossRange, name_of, outcomes
 from fastexit.evaluation.recording import Recording
 from fastexit.evaluation.reports import Comparison, Report
 from fastexit.evaluation.rows import Rows, as_rows
@@ -110,17 +110,17 @@ def _score(
     rows: Rows
     policies: Sequence[Policy | None]
 
-    def survey() -> tuple[Extent, tuple[float, float, float]]:
+    def survey() -> tuple[Extent, LossRange]:
         nonlocal rows, policies, confidence
         policies = [None if x is None else as_policy(name, x) for name, x in given.items()]
         confidence, rows = as_confidence(confidence), read()
-        return Extent.of(rows, " against ".join(map(name_of, policies))), loss_extremes(rows)
+        return Extent.of(rows, " against ".join(map(name_of, policies))), LossRange.of(rows)
 
-    extent, extremes = from_every_shard(group, survey)
-    least, most, widest = zip(*extremes, strict=True)
-    scales = [_scales(policy, rows, min(least), max(most)) for policy in policies]
+    extent, ranges = from_every_shard(group, survey)
+    losses = LossRange.join(ranges)
+    scales = [_scales(policy, rows, losses.least, losses.most) for policy in policies]
     if len(policies) == 2:
-        scales.append(_difference_scales(scales[0], scales[1], max(widest)))
+        scales.append(_difference_scales(scales[0], scales[1], losses.largest_difference()))
 
     def tally() -> list[Tally]:
         columns = [outcomes(policy, rows) for policy in policies]

@@ -10,6 +10,8 @@ from torch import Tensor
 from fastexit.evaluation.intervals import Interval, Spread, mean_interval
 
 Columns = dict[str, Tensor]  # Rows first, on the CPU.
+# How far a draw can go is judged from those that vary. Each one leaves this share of the doubt.
+DOUBT = 0.6
 
 
 class Scale(NamedTuple):
@@ -162,8 +164,8 @@ def _cluster_spreads(subsets: Groups, sizes: Tensor, totals: Tensor, scale: Scal
     draws, rows = subsets.sum(torch.ones_like(sizes)), subsets.sum(sizes)
     mean, share = subsets.sum(totals) / rows, sizes / subsets.to_rows(rows)
     rates = totals / sizes
-    # A large cluster draws the mean towards itself, and so hides a part of its own deviation.
-    weights = share * subsets.to_rows(draws) / (1 - share).clamp(min=1e-12).sqrt()
+    # A large cluster draws the mean towards itself, so each is held against the others' mean.
+    weights = share * subsets.to_rows(draws) / (1 - share).clamp(min=1e-12)
     pulls = (rates - subsets.to_rows(mean)) * weights
     # A whole cluster at a row's extreme would make every interval on documents useless. So the
     # imagined draw is as far out as the farthest seen, unless few clusters show any variation:
@@ -171,8 +173,9 @@ def _cluster_spreads(subsets: Groups, sizes: Tensor, totals: Tensor, scale: Scal
     plain = (0, subsets.to_rows(subsets.largest(rates)), -subsets.to_rows(subsets.largest(-rates)))
     varying = torch.stack([subsets.sum(rates != value) for value in plain]).amin(0)
     concentration = subsets.sum(share**2)
-    at_extreme = torch.maximum(0.5**varying * concentration * draws, draws / rows)
-    farthest = subsets.largest(pulls.abs())
+    at_extreme = torch.maximum(DOUBT**varying * concentration * draws, draws / rows)
+    # As it would be at the largest size. The root allows for the noise in a small cluster's rate.
+    farthest = subsets.largest(pulls.abs() / share.sqrt()) * subsets.largest(share).sqrt()
     rooms = mean - scale.extremes[0], scale.extremes[1] - mean
     largest = subsets.largest(share) * draws
     imagined = [

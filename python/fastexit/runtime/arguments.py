@@ -35,7 +35,7 @@ def as_sizes(shapes: Shapes) -> list[int]:
         raise ValueError(
             f"shapes must be 'compact', 'masked' or a list of batch sizes, got {shapes!r}"
         )
-    return sorted(as_count("each size in shapes", size) for size in shapes)
+    return sorted(as_size("each size in shapes", size) for size in shapes)
 
 
 def fitting_size(sizes: Sequence[int], rows: int) -> int:

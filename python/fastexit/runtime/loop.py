@@ -13,6 +13,7 @@ from fastexit._core.torch_internals import explain_graph_break
 from fastexit.runtime.arguments import Shapes, as_rounds, as_sizes, fitting_size
 from fastexit.runtime.batch import Batch
 from fastexit.runtime.layout import Layout, count_rows
+from fastexit.runtime.masked import refuse_export, run_masked
 from fastexit.runtime.rounds import AdaptiveResult, Mix, Rounds, Step
 
 
@@ -31,7 +32,8 @@ def run_adaptive(
 
     Args:
         step: `step(state, round_index)` returns the next state and the `Signals` of this round,
-            each field [rows]. It must treat rows independently.
+            each field [rows]. It must treat rows independently. `round_index` is an int that
+            torch.compile takes as a variable.
         state: A pytree of tensors with rows first. Anything that differs by row belongs in it.
         policy: Any live policy.
         max_rounds: Rows that have not stopped by then exit there.
@@ -39,7 +41,8 @@ def run_adaptive(
         group: Every rank calls `step` until all are done, so `step` must accept zero rows.
         shapes: "compact" drops finished rows. A list of batch sizes pads to the smallest that
             fits, for a compiled or captured `step`. "masked" runs every round on every row with
-            no host sync, so that the whole call can be compiled or captured.
+            no host sync, so that the whole call can be compiled or captured. It alone can be
+            exported, and then skips the rounds after the last row's exit.
         max_idle: The share of the batch that may be finished rows before they are dropped, for a
             state that costs more to move than to step.
 
@@ -50,6 +53,8 @@ def run_adaptive(
     >>> run.state, run.index
     (tensor([0.5000, 4.0000, 0.7500]), tensor([0, 3, 1]))
     """
+    if shapes != "masked" and max_rounds != 1:
+        refuse_export("run_adaptive with these shapes")
     if torch.compiler.is_dynamo_compiling() and shapes != "masked":
         explain_graph_break('only shapes="masked" lets run_adaptive be one graph')
         eagerly: Callable[..., AdaptiveResult] = torch.compiler.disable(run_adaptive)
@@ -65,7 +70,7 @@ def run_adaptive(
     rows, device = count_rows("state", Layout("state", state).tensors(state))
     rounds.state, rounds.memory = state, rounds.policy.start(rows, device)
     if shapes == "masked":
-        return _run_masked(rounds, rows, device, max_rounds)
+        return run_masked(rounds, rows, device, max_rounds)
 
     rounds.own_memory()
     batch = Batch(rounds, rows, device)
@@ -105,21 +110,3 @@ def _count_with_ranks(
     dist.all_reduce(left, group=group)
     own, everywhere = torch.stack([exits, left]).tolist()
     return own, everywhere > 0
-
-
-def _run_masked(rounds: Rounds, rows: int, device: torch.device, max_rounds: int) -> AdaptiveResult:
-    live = torch.ones(rows, dtype=torch.bool, device=device)
-    index = torch.full((rows,), -1, device=device)
-    results: list[Tensor] = []
-    for round_index in range(max_rounds):
-        stop = rounds.run(rows, round_index, round_index + 1 == max_rounds)
-        outputs = rounds.outputs()
-        rounds.check_state(rows, device, results)
-        results = [
-            torch.where(live.view(rows, *[1] * (new.dim() - 1)), new, old)
-            for new, old in zip(outputs, results or outputs, strict=True)
-        ]
-        index = index + live
-        if stop is not None:
-            live = live & ~stop
-    return rounds.result(results, index)

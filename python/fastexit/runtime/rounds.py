@@ -18,6 +18,7 @@ from fastexit.ops.states import mix_states
 from fastexit.policies.base import as_policy, describe
 from fastexit.policies.gates import Act, CdfThreshold, Sampled
 from fastexit.runtime.layout import Layout, check_like, check_rows
+from fastexit.runtime.round_index import as_round_index
 
 # (state, round_index) -> (state, the signals of this round)
 Step = Callable[[Any, Any], tuple[Any, Signals]]
@@ -41,6 +42,8 @@ class AdaptiveResult:
 class Rounds:
     """Runs rounds on a batch whose rows the caller may rearrange between them."""
 
+    _mix_layout: Layout
+
     def __init__(self, step: Step, policy: object, mix: Mix | None) -> None:
         if not callable(step):
             raise TypeError(f"step must be a function, got {type(step).__name__}")
@@ -54,6 +57,7 @@ class Rounds:
         self.memory: Any = None
         self.mixture: list[Tensor] = []
         """The running sums, then the latest weight, which at a row's exit is its remainder."""
+        self._is_traced = torch.compiler.is_compiling()
         self._gate: GateStepper | None = None
         self._state_layout: Layout | None = None
         self._memory_layout: Layout | None = None
@@ -72,8 +76,11 @@ class Rounds:
 
     def run(self, rows: int, round_index: int | Tensor, is_last: bool | Tensor) -> Tensor | None:
         """Returns which rows exit. None stands for all of them."""
-        # A step written for an int may well say `round_index += 1`.
-        own_index = round_index.clone() if isinstance(round_index, Tensor) else round_index
+        own_index: int | Tensor
+        if isinstance(round_index, int):
+            own_index = round_index if self._is_traced else as_round_index(round_index)
+        else:  # A step written for an int may well say `round_index += 1`.
+            own_index = round_index.clone()
         returned = self.step(self.state, own_index)
         if type(returned) is not tuple or len(returned) != 2 or type(returned[1]) is not Signals:
             _check_returned(returned)
@@ -139,6 +146,16 @@ class Rounds:
         second = first + self._state_layout.count
         self.mixture, self.state = tensors[:first], self._state_layout.build(tensors[first:second])
         self.memory = self._memory_layout.build(tensors[second:])
+
+    def fork(self, tensors: list[Tensor]) -> "Rounds":
+        """The same loop on `tensors`, as `replace` takes them. This one is left unchanged."""
+        assert self._state_layout is not None and self._memory_layout is not None
+        other = Rounds(self.step, self.policy, self.mix)
+        other.settle(self._state_layout, self._memory_layout)
+        if self.mixture:
+            other.mixture, other._mix_layout = self.mixture, self._mix_layout
+        other.replace(tensors)
+        return other
 
     def reorder(self, sources: Tensor) -> None:
         """Before the first round, which settles the layouts."""

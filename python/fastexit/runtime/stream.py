@@ -1,7 +1,7 @@
 """The adaptive loop over a stream of inputs: a finished row's place goes to the next input."""
 
 from collections import deque
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from functools import partial
 from itertools import count
 from typing import Any
@@ -10,11 +10,15 @@ import torch
 from torch import Tensor
 
 from fastexit._core.autocast import without_autocast
+from fastexit._core.limits import as_size
 from fastexit.ops.retire_rows import RowMover
 from fastexit.runtime.arguments import Shapes, as_count, as_rounds, as_sizes, fitting_size
-from fastexit.runtime.layout import Layout, check_like, check_rows, count_rows
+from fastexit.runtime.lanes import Input, Lanes
+from fastexit.runtime.layout import Layout, check_rows
+from fastexit.runtime.masked import refuse_export
 from fastexit.runtime.rounds import AdaptiveResult, Mix, Rounds, Step
 
+LOOKAHEAD_BATCHES = 16
 # The caller may leave inference mode between two results.
 _writable_in_any_mode = partial(torch.inference_mode, False)
 
@@ -28,6 +32,7 @@ def stream_adaptive(
     *,
     batch_size: int,
     shapes: Shapes = "compact",
+    lookahead: int | None = None,
 ) -> Iterator[AdaptiveResult]:
     """Yields what `run_adaptive` gives for each state of `inputs`, in order, without gradients.
 
@@ -35,6 +40,10 @@ def stream_adaptive(
     are at different rounds, so its `round_index` is an int64 tensor [rows]. Each input must have
     the structure, dtypes and row shapes that `step` returns. `shapes` says how the batch shrinks at
     the end: "masked" keeps it at `batch_size`.
+
+    Inputs may differ in their row shapes, as sequences do in length. Those of one shape share a
+    batch, and the others wait. `lookahead` is how many rows may be read past a waiting input: by
+    default 16 batches. Memory holds up to twice as many.
 
     >>> from fastexit import Signals, policies
     >>> def halve(x, round_index):
@@ -44,9 +53,17 @@ def stream_adaptive(
     >>> [run.index.tolist() for run in runs]
     [[0, 3], [1]]
     """
+    refuse_export("stream_adaptive")
     if torch.compiler.is_dynamo_compiling():  # The batch changes with the data in every round.
         results = torch.compiler.disable(stream_adaptive)(
-            step, inputs, policy, max_rounds, mix, batch_size=batch_size, shapes=shapes
+            step,
+            inputs,
+            policy,
+            max_rounds,
+            mix,
+            batch_size=batch_size,
+            shapes=shapes,
+            lookahead=lookahead,
         )
         return iter(torch.compiler.disable(partial(next, results, None)), None)
     if isinstance(inputs, (Tensor, dict)) or not isinstance(inputs, Iterable):
@@ -58,35 +75,60 @@ def stream_adaptive(
     if sizes and sizes[-1] > batch_size:
         raise ValueError(f"shapes must not exceed batch_size, {batch_size}, got {sizes[-1]}")
     if shapes != "compact":
-        sizes.append(batch_size)
-    stream = _Stream(Rounds(step, policy, mix), iter(inputs), batch_size, sizes)
-    return stream.run(as_rounds("max_rounds", max_rounds))
+        sizes.append(as_size("batch_size", batch_size))  # Only then is a batch padded to it.
+    if lookahead is None:
+        lookahead = LOOKAHEAD_BATCHES * batch_size
+    lanes = Lanes(iter(inputs), as_count("lookahead", lookahead, 0))
+    Rounds(step, policy, mix)  # A wrong argument raises here, and not at the first result.
+
+    def stream_of(lane: Iterator[Input]) -> _Stream:
+        return _Stream(Rounds(step, policy, mix), lanes, lane, batch_size, sizes)
+
+    return _in_order(lanes, stream_of, as_rounds("max_rounds", max_rounds))
+
+
+@torch.no_grad()
+def _in_order(
+    lanes: Lanes, stream_of: Callable[[Iterator[Input]], "_Stream"], max_rounds: int
+) -> Iterator[AdaptiveResult]:
+    done: dict[int, AdaptiveResult] = {}
+    due = 0
+    for lane in lanes:
+        for number, result in stream_of(lane).run(max_rounds):
+            done[number] = result
+            while due in done:
+                yield done.pop(due)
+                due += 1
 
 
 class _Stream:
-    """Rows are numbered as they arrive, and keep that order in the batch.
+    """Runs one lane. Rows are numbered as they arrive, and keep that order in the batch.
 
     Results wait in a window of those numbers until their whole input is done. No row stays longer
     than `max_rounds`, so the window does not grow with the stream.
     """
 
     def __init__(
-        self, rounds: Rounds, inputs: Iterator[Any], batch_size: int, sizes: list[int]
+        self,
+        rounds: Rounds,
+        lanes: Lanes,
+        inputs: Iterator[Input],
+        batch_size: int,
+        sizes: list[int],
     ) -> None:
         self._rounds, self._inputs = rounds, inputs
+        self._state_layout, self._device = lanes.layout, lanes.device
         self._batch_size, self._sizes = batch_size, sizes
         self._layouts: tuple[Layout, Layout] | None = None
         self._latest: list[Tensor] = []  # The last input that was read, and its memory.
         self._ends: deque[int] = deque()  # The number after each waiting input's last row.
+        self._numbers: deque[int] = deque()  # Each one's place in the whole stream.
         self._admitted = self._yielded = self._window_start = 0
         self._window: list[Tensor] = []
 
-    @torch.no_grad()
-    def run(self, max_rounds: int) -> Iterator[AdaptiveResult]:
+    def run(self, max_rounds: int) -> Iterator[tuple[int, AdaptiveResult]]:
         rounds = self._rounds
         inputs, offset = self._take(self._batch_size)
-        if not self._ends:
-            return
         assert self._layouts is not None
         live = list(range(self._admitted))
         size = self._size_for(len(live))
@@ -171,20 +213,13 @@ class _Stream:
             return [torch.cat(parts) for parts in zip(*pieces, strict=True)], 0
 
     def _read_input(self) -> bool:
-        for state in self._inputs:
-            layout = self._layouts[0] if self._layouts else Layout("each input's state", state)
-            tensors = layout.tensors(state)
-            rows, device = count_rows("each input", tensors)
-            memory = self._rounds.policy.start(rows, device)
+        for number, rows, tensors in self._inputs:
+            memory = self._rounds.policy.start(rows, self._device)
             if self._layouts is None:
-                self._layouts, self._device = (
-                    (layout, Layout("the policy's memory", memory)),
-                    device,
-                )
-            check_rows("each input", tensors, rows, self._device)
-            check_like("each input", tensors, self._latest)
+                self._layouts = self._state_layout, Layout("the policy's memory", memory)
             remembered = self._layouts[1].tensors(memory)
-            check_rows("the policy's memory", remembered, rows, device)
+            check_rows("the policy's memory", remembered, rows, self._device)
+            self._numbers.append(number)
             self._latest = tensors + remembered
             self._ends.append(self._admitted + rows)
             return True
@@ -205,9 +240,9 @@ class _Stream:
         slots -= shift  # Idle rows stay negative.
         self._window_start = self._yielded
 
-    def _release(self, oldest_live: int) -> Iterator[AdaptiveResult]:
+    def _release(self, oldest_live: int) -> Iterator[tuple[int, AdaptiveResult]]:
         while self._ends and self._ends[0] <= oldest_live:
             start, self._yielded = self._yielded, self._ends.popleft()
             own = slice(start - self._window_start, self._yielded - self._window_start)
             outputs = [results[own].clone() for results in self._window[1:]]
-            yield self._rounds.result(outputs, self._window[0][own] - 1)
+            yield self._numbers.popleft(), self._rounds.result(outputs, self._window[0][own] - 1)

@@ -1,0 +1,143 @@
+"""How often intervals cover, and guarantees hold, on draws from populations of known figures.
+
+`python -m tests.evaluation.simulation` prints the tables of docs/evaluation.md.
+"""
+
+import sys
+from collections import Counter
+from dataclasses import dataclass
+from functools import cache
+
+import fastexit as fx
+import torch
+from fastexit import policies as p
+
+ROUNDS, LOSS_BOUND = 4, 12.0
+PAIR = p.ScoreAtLeast(0.5), p.FixedDepth(ROUNDS)
+
+
+@dataclass(frozen=True)
+class Source:
+    """Documents of tokens. A token that leaves early may be harmed: wrong, with a higher loss."""
+
+    tokens: int = 1
+    uneven: bool = False
+    """Lengths are log-normal, and longer documents are harmed more."""
+    leaving: float = 0.5
+    """The share of tokens that `PAIR`'s first policy lets leave early."""
+    wrong: float = 0.3
+    harmed: float = 0.2
+    spread: float = 0.0
+    """The log-normal spread of a document's own rates and losses."""
+    failing: float = 0.0
+    """The share of documents in which every token leaves, and is harmed."""
+
+
+SOURCES = {
+    "rows": Source(),
+    "rows, rare events": Source(leaving=0.012, wrong=0.002, harmed=0.5),
+    "documents": Source(50, spread=0.5),
+    "documents of uneven length": Source(50, uneven=True, spread=0.5),
+    "documents, rare events": Source(50, leaving=0.002, wrong=0.001, spread=1),
+    "documents that fail together": Source(50, leaving=0, wrong=0, failing=0.08),
+    "those, among ordinary errors": Source(50, spread=0.2, harmed=0.02, failing=0.03),
+}
+
+
+@cache
+def population(source):
+    """A recording, and each document's first row and length."""
+    generator, documents = torch.Generator().manual_seed(0), 4000 if source.tokens > 1 else 100_000
+
+    def uniform(*shape):
+        return torch.rand(shape, generator=generator)
+
+    def normal():
+        return torch.randn(documents, generator=generator)
+
+    length = normal() * source.uneven
+    sizes = (source.tokens * length.exp()).ceil().long()
+    own = (source.spread * (normal() + length / 2)).exp().repeat_interleave(sizes)
+    fails, rows = (uniform(documents) < source.failing).repeat_interleave(sizes), len(own)
+    leaves = (uniform(rows) < source.leaving * own) | fails
+    is_early = torch.arange(ROUNDS) < ROUNDS - 1
+    score = (uniform(rows, ROUNDS) + leaves[:, None]) / 2
+    score[:, :2] *= uniform(rows, 2) < 0.5
+    harmed = ((uniform(rows) < source.harmed * own * score[:, 2]) | fails)[:, None] & is_early
+    correct = (uniform(rows) >= source.wrong * own)[:, None] & ~harmed
+    loss = -uniform(rows, 1).log() * own[:, None] - 2 * uniform(rows, ROUNDS).log() * harmed
+    whole = fx.Recording(fx.Signals(score=score), correct, loss=loss.clamp(max=LOSS_BOUND))
+    return whole, sizes.cumsum(0) - sizes, sizes
+
+
+def samples(source, draws, trials, clustered=True):
+    whole, starts, sizes = population(source)
+    generator = torch.Generator().manual_seed(1)
+    for _ in range(trials):
+        chosen = torch.randint(len(sizes), (draws,), generator=generator)
+        cluster, own = torch.repeat_interleave(sizes[chosen]), sizes[chosen]
+        rows = torch.arange(len(cluster)) + (starts[chosen] - own.cumsum(0) + own)[cluster]
+        cluster = cluster if clustered and source.tokens > 1 else None
+        yield fx.Recording(
+            whole.signals[rows], whole.correct[rows], None, whole.loss[rows], cluster
+        )
+
+
+def coverage(source, draws, trials, clustered=True):
+    """The share of trials in which each 95% interval holds the population's figure."""
+    truth, covered = fx.compare(*PAIR, population(source)[0]), Counter()
+    for sample in samples(source, draws, trials, clustered):
+        found = fx.compare(*PAIR, sample)
+        for whole, part in ((truth, found), (truth.policy, found.policy)):
+            for name, (low, high) in part.intervals.items():
+                covered[name] += low <= getattr(whole, name) <= high
+    return {name: count / trials for name, count in covered.items()}
+
+
+def guarantee(source, draws, trials, clustered=True, **demand):
+    """The shares of trials in which the demand is broken, and refused, and the mean rounds."""
+    if "max_loss_increase" in demand and "confidence" in demand:
+        demand["loss_bounds"] = 0, LOSS_BOUND
+    thresholds = []
+    for sample in samples(source, draws, trials, clustered):
+        try:
+            thresholds.append(fx.calibrate(p.ScoreAtLeast, sample, **demand).threshold)
+        except ValueError as error:
+            assert "takes at least" in str(error)
+    if not thresholds:
+        return 0.0, 1.0, None
+    true = fx.sweep(p.ScoreAtLeast, population(source)[0], thresholds=thresholds)
+    broken = true.final_accuracy - true.accuracy > demand.get("max_accuracy_drop", 1)
+    broken |= true.loss - true.final_loss > demand.get("max_loss_increase", LOSS_BOUND)
+    return int(broken.sum()) / trials, 1 - len(thresholds) / trials, float(true.mean_rounds.mean())
+
+
+def print_coverage(trials):
+    kinds = {
+        "shares": lambda name: not any(x in name for x in ("loss", "rounds", "difference")),
+        "mean rounds": lambda name: name == "mean_rounds",
+        "losses": lambda name: name.endswith("loss"),
+        **{f"{x} difference": f"{x}_difference".__eq__ for x in ("accuracy", "rounds", "loss")},
+    }
+    print("source", "draws", *kinds, sep=" | ")
+    for name, source in SOURCES.items():
+        for draws in (5, 20, 100, 1000) if source.tokens == 1 else (5, 20, 100):
+            found = coverage(source, draws, trials)
+            least = (min(found[x] for x in filter(is_kind, found)) for is_kind in kinds.values())
+            print(name, draws, *(f"{share:.1%}" for share in least), sep=" | ", flush=True)
+
+
+def print_guarantees(trials):
+    print("source | draws | demand | broken | refused | mean rounds")
+    for name, source in SOURCES.items():
+        for draws in () if "rare" in name else (300, 3000) if source.tokens == 1 else (20, 600):
+            for demand in ({"max_accuracy_drop": 0.02}, {"max_loss_increase": 0.1}):
+                for clustered in (True, False)[: 1 + (draws == 20)]:
+                    found = guarantee(source, draws, trials, clustered, confidence=0.95, **demand)
+                    label = name + ", without cluster=" * (not clustered)
+                    print(label, draws, demand, *found, sep=" | ", flush=True)
+
+
+if __name__ == "__main__":
+    print_coverage(int(sys.argv[1]) if sys.argv[1:] else 1000)
+    print_guarantees(int(sys.argv[1]) if sys.argv[1:] else 1000)
