@@ -110,6 +110,25 @@ def test_any_signals_from_a_trajectory_show_it(choose):
     assert fx.evaluate(None, rows).mean_rounds == (run.index[MASK] + 1).double().mean()
 
 
+@pytest.mark.parametrize("policy", [None, EARLY], ids=str)
+def test_a_language_model_is_recorded_without_its_logits(policy, tmp_path):
+    def trace(documents):
+        ids, mask = IDS[documents], MASK[documents]
+        options = {"policy": policy, "cache_rule": "copy_exit", "logits": False}
+        run = model().trajectory(ids[:, :-1], mask, **options)
+        read = fx.linear_readout(run.states, model().lm_head.weight, ids[:, 1:])
+        correct = read.signals.answer == ids[:, 1:, None]
+        signals = fx.Signals.of(read.signals, gate_logits=run.gate_logits)
+        return fx.Recording(signals, correct, mask, read.loss, documents[:, None])
+
+    fx.record(trace, torch.arange(2).split(1)).save(tmp_path / "run")
+    report = fx.evaluate(policy, fx.Recording.load(tmp_path / "run"))
+    wanted = fx.evaluate(policy, recorded(policy)[1])
+    for name in ("accuracy", "loss", "oracle_loss", "mean_rounds", "incomplete_rows"):
+        assert getattr(report, name) == pytest.approx(getattr(wanted, name), rel=1e-5)
+    assert report.clusters == 2 and report.intervals["loss"][1] > wanted.intervals["loss"][1]
+
+
 @pytest.mark.parametrize("cache_rule", [None, "copy_exit"])
 def test_a_file_of_version_1(cache_rule, tmp_path):
     run, rows = recorded(EARLY)

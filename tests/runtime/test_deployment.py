@@ -24,7 +24,7 @@ counted.register_fake(torch.empty_like)
 
 
 @pytest.mark.parametrize("dynamic", [False, None])
-@pytest.mark.parametrize("form", ["compact", "masked", [4], "wrapped", "streamed"], ids=str)
+@pytest.mark.parametrize("form", ["compact", "masked", [4], "wrapped", "streamed", "timed"], ids=str)
 @torch.no_grad()
 def test_a_compiled_step_compiles_once(form, dynamic):
     graphs, table = [], torch.arange(12.0)
@@ -41,6 +41,9 @@ def test_a_compiled_step_compiles_once(form, dynamic):
         dynamic=dynamic,
     )
     x, policy = torch.zeros(4), policies.EntropyBelow(2)
+    if form == "timed":  # Its fixed depth calls the step too.
+        fx.time_policy(compiled, x, policy, 12, repeats=1)
+        form = "compact"
     if form == "streamed":
         (run,) = fx.stream_adaptive(compiled, [x], policy, 12, batch_size=4, shapes="masked")
     elif form == "wrapped":
@@ -49,6 +52,29 @@ def test_a_compiled_step_compiles_once(form, dynamic):
         run = fx.run_adaptive(compiled, x, policy, 12, shapes=form)
     assert run.index.tolist() == [11] * 4 and run.state.unique().tolist() == [99]
     assert len(graphs) == 1
+
+
+@torch.no_grad()
+def test_a_compiled_step_may_use_the_round_index_as_a_constant():
+    blocks, scales = torch.nn.ModuleList(torch.nn.Linear(2, 2) for _ in range(3)), [1, 2, 3]
+
+    def step(x, k):
+        x = blocks[k](x) * scales[k] + {0: 5}.get(k, 1) + torch.full_like(x, k)
+        for _ in range(k):
+            x = x.sin()
+        return x if k else -x, fx.Signals(entropy=x[:, 0].abs())
+
+    x, policy = torch.randn(3, 2), policies.FixedDepth(3)
+    compiled = torch.compile(step, backend="eager", fullgraph=True)
+    assert_close(*(fx.run_adaptive(f, x, policy, 3).state for f in (compiled, step)))
+
+
+def test_compiling_is_not_taken_for_exporting(monkeypatch):
+    """A branch would sync with the host. The patch gives the answer of torch 2.10's dynamo."""
+    monkeypatch.setattr(torch.compiler, "is_exporting", lambda: torch.compiler.is_dynamo_compiling())
+    graphs, model = [], Looped(policies.GateAbove())
+    torch.compile(model, backend=lambda g, _: graphs.append(g) or g, fullgraph=True)(opening_at(1))
+    assert graphs[0].code.count("fastexit_tests.counted") == ROUNDS
 
 
 def test_the_round_index_is_an_int_to_other_code():

@@ -171,6 +171,7 @@ def test_a_mode_that_ends_after_the_first_result(mode):
         ({"batch_size": 10**12, "shapes": "masked"}, ValueError, "batch_size.* most 16777216"),
         ({"batch_size": 10**12, "shapes": [2]}, ValueError, "batch_size.* most 16777216"),
         ({"shapes": [10**12]}, ValueError, "shapes must be at most 16777216"),
+        ({"shapes": range(1, 10**12)}, ValueError, "number of sizes.* most 16777216"),
         ({"lookahead": -1}, ValueError, "lookahead"),
         ({"inputs": [torch.ones(3), torch.ones(3, 1)]}, ValueError, "number of axes"),
         ({"shapes": [4]}, ValueError, "not exceed batch_size"),

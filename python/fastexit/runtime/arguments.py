@@ -35,6 +35,7 @@ def as_sizes(shapes: Shapes) -> list[int]:
         raise ValueError(
             f"shapes must be 'compact', 'masked' or a list of batch sizes, got {shapes!r}"
         )
+    as_size("the number of sizes in shapes", len(shapes))  # A range takes no memory until read.
     return sorted(as_size("each size in shapes", size) for size in shapes)
 
 

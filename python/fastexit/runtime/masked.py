@@ -8,9 +8,17 @@ from torch import Tensor
 from fastexit.runtime.rounds import AdaptiveResult, Rounds
 
 
+def _is_exporting() -> bool:
+    if not torch.compiler.is_dynamo_compiling():
+        return torch.compiler.is_exporting()
+    from fastexit.runtime.traced import is_exporting
+
+    return bool(is_exporting())
+
+
 def refuse_export(form: str) -> None:
     """A trace would keep the exits of its example for every input."""
-    if torch.compiler.is_exporting() or torch.jit.is_tracing():  # type: ignore[attr-defined]
+    if _is_exporting() or torch.jit.is_tracing():  # type: ignore[attr-defined]
         raise ValueError(
             f"{form} cannot be exported, since its batch changes with the data: "
             'only shapes="masked" lets run_adaptive be one graph'
@@ -67,7 +75,7 @@ def run_masked(rounds: Rounds, rows: int, device: torch.device, max_rounds: int)
     # The first round settles the state's structure.
     live, index, results = _round(rounds, 0, max_rounds, live, index, [])
     obstacle = None
-    if max_rounds > 1 and torch.compiler.is_exporting():
+    if max_rounds > 1 and _is_exporting():
         try:
             carried = _copies(live, index, *results, *rounds.remembered())
             for round_index in range(1, max_rounds):

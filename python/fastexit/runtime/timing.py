@@ -11,6 +11,7 @@ import torch
 from fastexit.runtime.arguments import Shapes, as_count, as_rounds
 from fastexit.runtime.layout import Layout, count_rows
 from fastexit.runtime.loop import run_adaptive
+from fastexit.runtime.round_index import as_round_index
 from fastexit.runtime.rounds import Step
 
 
@@ -84,7 +85,7 @@ def time_policy(
         indices.append(run.index)
 
     def fixed(batch: Any) -> None:
-        for k in range(depth):
+        for k in map(as_round_index, range(depth)):
             batch = step(batch, k)[0] if fixed_step is None else fixed_step(batch, k)
 
     def seconds(run: Callable[[Any], None]) -> float:

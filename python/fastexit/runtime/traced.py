@@ -1,0 +1,9 @@
+"""Imported only while dynamo traces, since this decorator loads dynamo, which takes seconds."""
+
+import torch
+
+
+@torch.compiler.assume_constant_result
+def is_exporting() -> bool:
+    """Asked outside the trace. Inside it, torch 2.10 says yes under torch.compile too."""
+    return torch.compiler.is_exporting()
