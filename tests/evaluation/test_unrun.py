@@ -39,7 +39,7 @@ def at_exit(values, run):
 
 
 @pytest.mark.parametrize("cache_rule", ["copy_exit", "skip", "share_first"])
-@pytest.mark.parametrize("policy", [EARLY, p.Patience(1), p.FixedDepth(2)], ids=str)
+@pytest.mark.parametrize("policy", [p.CdfThreshold(0.3), p.Patience(1), p.FixedDepth(2)], ids=str)
 def test_the_policy_that_made_the_recording_is_scored(policy, cache_rule):
     run, rows = recorded(policy, cache_rule)
     report = fx.evaluate(policy, rows, by=IDS[:, :1])
@@ -125,7 +125,7 @@ def test_a_language_model_is_recorded_without_its_logits(policy, tmp_path):
     report = fx.evaluate(policy, fx.Recording.load(tmp_path / "run"))
     wanted = fx.evaluate(policy, recorded(policy)[1])
     for name in ("accuracy", "loss", "oracle_loss", "mean_rounds", "incomplete_rows"):
-        assert getattr(report, name) == pytest.approx(getattr(wanted, name), rel=1e-5)
+        assert getattr(report, name) == pytest.approx(getattr(wanted, name))
     assert report.clusters == 2 and report.intervals["loss"][1] > wanted.intervals["loss"][1]
 
 
