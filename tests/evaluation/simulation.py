@@ -1,9 +1,8 @@
 """How often intervals cover, and guarantees hold, on draws from populations of known figures.
 
-`python -m tests.evaluation.simulation` prints the tables of docs/evaluation.md.
+`python -m tests.evaluation.simulation` prints the figures behind docs/evaluation.md.
 """
 
-import sys
 from collections import Counter
 from dataclasses import dataclass
 from functools import cache
@@ -127,9 +126,10 @@ def print_coverage(trials):
             print(name, draws, *(f"{share:.1%}" for share in least), sep=" | ", flush=True)
 
 
-def print_guarantees(trials):
+def print_guarantees(on_rows, on_documents):
     print("source | draws | demand | broken | refused | mean rounds")
     for name, source in SOURCES.items():
+        trials = on_rows if source.tokens == 1 else on_documents
         for draws in () if "rare" in name else (300, 3000) if source.tokens == 1 else (20, 600):
             for demand in ({"max_accuracy_drop": 0.02}, {"max_loss_increase": 0.1}):
                 for clustered in (True, False)[: 1 + (draws == 20)]:
@@ -139,5 +139,5 @@ def print_guarantees(trials):
 
 
 if __name__ == "__main__":
-    print_coverage(int(sys.argv[1]) if sys.argv[1:] else 1000)
-    print_guarantees(int(sys.argv[1]) if sys.argv[1:] else 1000)
+    print_coverage(trials=1000)
+    print_guarantees(on_rows=3000, on_documents=300)

@@ -24,7 +24,9 @@ counted.register_fake(torch.empty_like)
 
 
 @pytest.mark.parametrize("dynamic", [False, None])
-@pytest.mark.parametrize("form", ["compact", "masked", [4], "wrapped", "streamed", "timed"], ids=str)
+@pytest.mark.parametrize(
+    "form", ["compact", "masked", [4], "wrapped", "streamed", "timed"], ids=str
+)
 @torch.no_grad()
 def test_a_compiled_step_compiles_once(form, dynamic):
     graphs, table = [], torch.arange(12.0)
@@ -71,7 +73,9 @@ def test_a_compiled_step_may_use_the_round_index_as_a_constant():
 
 def test_compiling_is_not_taken_for_exporting(monkeypatch):
     """A branch would sync with the host. The patch gives the answer of torch 2.10's dynamo."""
-    monkeypatch.setattr(torch.compiler, "is_exporting", lambda: torch.compiler.is_dynamo_compiling())
+    monkeypatch.setattr(
+        torch.compiler, "is_exporting", lambda: torch.compiler.is_dynamo_compiling()
+    )
     graphs, model = [], Looped(policies.GateAbove())
     torch.compile(model, backend=lambda g, _: graphs.append(g) or g, fullgraph=True)(opening_at(1))
     assert graphs[0].code.count("fastexit_tests.counted") == ROUNDS

@@ -38,9 +38,8 @@ class Spread(NamedTuple):
 def _student(deviations: float, confidence: float, freedom: float) -> float:
     """Student's quantile for a normal one, by Peizer and Pratt's approximation."""
     if freedom < 2:
-        return tan(pi * confidence / 2) ** (2 - freedom) * _student(deviations, confidence, 2) ** (
-            freedom - 1
-        )
+        at_one, at_two = tan(pi * confidence / 2), _student(deviations, confidence, 2)
+        return float(at_one * (at_two / at_one) ** (freedom - 1))
     scale = (freedom - 5 / 6) / (freedom - 2 / 3 + 0.1 / freedom) ** 2
     return sqrt(freedom * expm1(scale * deviations**2))
 

@@ -46,7 +46,8 @@ def _bounded(low: float, high: float) -> Scale:
 
 
 def _scales(policy: Policy | None, rows: Rows, least: float, most: float) -> Scales:
-    scales, rounds = {}, rows.shape[1]
+    scales: Scales = {}
+    rounds = rows.shape[1]
     if rows.correct is not None:
         scales |= dict.fromkeys(SHARES, _bounded(0, 1))
     if rows.loss is not None:

@@ -119,7 +119,7 @@ class Swaps:
     def distinct_keys(self) -> Tensor:
         every = self._keys[0]
         distinct: Tensor = every[: int(count_within(every, every.new_tensor([inf])))]
-        return distinct.unique_consecutive()  # type: ignore[no-any-return,no-untyped-call]
+        return distinct.unique_consecutive()  # type: ignore[no-any-return]
 
     def sums(self, limits: Tensor) -> Sums:
         """Against full depth: the rounds saved, the rows harmed and rescued, and the loss added."""

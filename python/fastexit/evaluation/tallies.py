@@ -36,7 +36,9 @@ class Groups:
 
     def sum(self, column: Tensor) -> Tensor:
         if self.place is None:
-            return column.sum(0, keepdim=True).double()
+            # torch first copies flags to the sum's dtype, and the default is twice as wide.
+            is_narrow = column.dtype is torch.bool and len(column) < 2**31
+            return column.sum(0, keepdim=True, dtype=torch.int32 if is_narrow else None).double()
         zeros = column.new_zeros(len(self.values), *column.shape[1:], dtype=torch.float64)
         return zeros.index_add_(0, self.place, column.double())
 

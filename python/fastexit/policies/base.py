@@ -77,8 +77,8 @@ class Policy(ABC):
             refuse_dtensors(reader)
         rounds = like.shape[-1]
         rows = like.numel() // rounds
-        found = {name: x.reshape(rows, rounds) for name, x in present(signals).items()}
-        flat = with_fields(signals, found)
+        fields = {name: x.reshape(rows, rounds) for name, x in present(signals).items()}
+        flat = with_fields(signals, fields)
         index = torch.full((rows,), rounds - 1, device=like.device)
         memory = self.start(rows, like.device)
         for round_index in range(rounds - 1):

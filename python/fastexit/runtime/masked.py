@@ -18,7 +18,7 @@ def _is_exporting() -> bool:
 
 def refuse_export(form: str) -> None:
     """A trace would keep the exits of its example for every input."""
-    if _is_exporting() or torch.jit.is_tracing():  # type: ignore[attr-defined]
+    if _is_exporting() or torch.jit.is_tracing():  # type: ignore[attr-defined,no-untyped-call]
         raise ValueError(
             f"{form} cannot be exported, since its batch changes with the data: "
             'only shapes="masked" lets run_adaptive be one graph'

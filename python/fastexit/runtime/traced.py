@@ -3,7 +3,7 @@
 import torch
 
 
-@torch.compiler.assume_constant_result
+@torch.compiler.assume_constant_result  # type: ignore[untyped-decorator]
 def is_exporting() -> bool:
     """Asked outside the trace. Inside it, torch 2.10 says yes under torch.compile too."""
     return torch.compiler.is_exporting()
