@@ -73,6 +73,8 @@ def test_a_compiled_step_may_use_the_round_index_as_a_constant():
 
 def test_compiling_is_not_taken_for_exporting(monkeypatch):
     """A branch would sync with the host. The patch gives the answer of torch 2.10's dynamo."""
+    # Dynamo learns torch's functions on first use, and must not take the patch for one of them.
+    torch.compile(lambda x: x + torch.compiler.is_exporting(), backend="eager")(torch.ones(1))
     monkeypatch.setattr(
         torch.compiler, "is_exporting", lambda: torch.compiler.is_dynamo_compiling()
     )
