@@ -1,4 +1,4 @@
-"""What the studies share: freezing policies on validation rows, and showing them on test rows."""
+"""Freezing policies on validation rows, and showing them on test rows."""
 
 import re
 from pathlib import Path

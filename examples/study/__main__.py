@@ -4,6 +4,7 @@ import argparse
 import json
 from functools import partial
 from pathlib import Path
+from time import process_time
 
 import fastexit as fx
 import torch
@@ -55,7 +56,9 @@ def trained_model(options: argparse.Namespace) -> LoopedModel:
         load_model(model, options.weights)
     else:
         print(f"Training on {options.task} with the {options.objective} objective, {steps} steps.")
+        start = process_time()
         train(model, task, objective.loss, steps, options.seed)
+        print(f"That took {process_time() - start:.0f} s of CPU time.")
     if objective.gate_loss:
         train(model, task, objective.gate_loss, max(steps // 2, 1), options.seed)
     return model.eval()
@@ -99,14 +102,14 @@ def main(arguments: list[str] | None = None) -> None:
     save_model(model, str(folder / "model.safetensors"))
 
     # Every choice is made here, before a test row exists.
-    validation = record(model, task.rounds, held_out(task, options.rows, VALIDATION_SEED))
+    validation = record(model, task.rounds, held_out(task.sample, options.rows, VALIDATION_SEED))
     kinds = dict.fromkeys([policies.FixedDepth, objective.kind, *LABEL_FREE])
     frozen = freeze(kinds, validation, options.drop)
     fixed = frozen[0]
     frozen[1].save(folder / "policy.json")
     policy = policies.load(folder / "policy.json")
 
-    data = held_out(task, options.rows, TEST_SEED)
+    data = held_out(task.sample, options.rows, TEST_SEED)
     test = record(model, task.rounds, data)
     test.save(folder / "test.safetensors")
     report = fx.evaluate(policy, test)
@@ -121,12 +124,19 @@ def main(arguments: list[str] | None = None) -> None:
         print(f"{rounds:3} rounds: {deep.round_accuracy[rounds - 1]:.1%}")
     print(f"The frozen policy: {deep.accuracy:.1%} at {deep.mean_rounds:.2f} rounds")
 
+    longer = None
+    if task.sample_longer:
+        data_beyond = held_out(task.sample_longer, options.rows, TEST_SEED)
+        longer = fx.evaluate(policy, record(model, deep_rounds, data_beyond))
+        print(f"\n# Longer than any instance in training\n\n{longer}")
+
     print("\n# The frozen policy, live\n")
     live = run_live(model, policy, data, task.rounds, fixed.rounds)
     findings = {
         **{name: getattr(options, name) for name in ("task", "objective", "seed")},
         "policies": [result.policy.to_dict() for result in results],
         "deep": deep.to_dict(),
+        "longer": longer and longer.to_dict(),
         "live": live,
     }
     (folder / "findings.json").write_text(json.dumps(findings))

@@ -22,7 +22,7 @@ def study(options, group) -> tuple[policies.Policy, fx.evaluation.Comparison]:
     task, model = TASKS[options.task], trained_model(options)
 
     def record_shard(seed: int) -> fx.Recording:
-        shard = Batch(*(x[rank::ranks] for x in held_out(task, options.rows, seed)))
+        shard = Batch(*(x[rank::ranks] for x in held_out(task.sample, options.rows, seed)))
         return record(model, task.rounds, shard)
 
     kinds = policies.FixedDepth, OBJECTIVES[options.objective].kind

@@ -9,7 +9,7 @@ from torch import Tensor, nn
 
 from examples.study.tasks import Task
 
-WIDTH, HIDDEN, GATE_WIDTH, HEADS = 32, 64, 16, 4
+WIDTH, HIDDEN, GATE_WIDTH = 32, 64, 16
 
 
 class State(NamedTuple):
@@ -34,23 +34,24 @@ class WindowBlock(nn.Module):
         return self.norm(hidden + self.mlp(window))
 
 
-class AttentionBlock(nn.Module):
-    def __init__(self, length: int) -> None:
+class PointerBlock(nn.Module):
+    """Each output slot sums up the slots before it, and with that looks up one input token.
+
+    Nothing marks a position, so a slot can be right only after those before it are.
+    """
+
+    def __init__(self) -> None:
         super().__init__()
-        self.positions = nn.Parameter(torch.randn(length, WIDTH))
-        self.pair_bias = nn.Parameter(torch.zeros(HEADS, length, length))
-        self.project = nn.Linear(WIDTH, 3 * WIDTH)
+        self.summary = nn.Linear(WIDTH, WIDTH)
+        self.query, self.key = nn.Linear(WIDTH, WIDTH), nn.Linear(WIDTH, WIDTH)
         self.mlp, self.norm = mlp(2 * WIDTH), nn.LayerNorm(WIDTH)
 
     def forward(self, hidden: Tensor, embedded: Tensor) -> Tensor:
-        inputs = hidden + embedded + self.positions
-        query, key, value = (
-            self.project(inputs).unflatten(-1, (3, HEADS, -1)).permute(2, 0, 3, 1, 4)
-        )
-        seen = F.scaled_dot_product_attention(query, key, value, self.pair_bias)
-        return self.norm(
-            hidden + self.mlp(torch.cat([inputs, seen.transpose(1, 2).flatten(2)], -1))
-        )
+        earlier = F.pad(self.summary(hidden[:, :-1]).cumsum(1), (0, 0, 1, 0))
+        matches = self.query(earlier) @ self.key(embedded).mT / WIDTH**0.5
+        # Attention to the first match is an exit distribution, over tokens in place of rounds.
+        found = fx.exit_mass(logits=matches, tail="drop") @ embedded
+        return self.norm(found + self.mlp(torch.cat([earlier, found], -1)))
 
 
 class Gate(nn.Module):
@@ -69,7 +70,7 @@ class LoopedModel(nn.Module):
     def __init__(self, task: Task) -> None:
         super().__init__()
         self.embedding = nn.Embedding(task.symbols, WIDTH)
-        self.block = AttentionBlock(task.length) if task.attention else WindowBlock()
+        self.block = PointerBlock() if task.pointer else WindowBlock()
         self.readout = nn.Linear(WIDTH, task.classes)
         self.gate = Gate()
 

@@ -7,14 +7,14 @@ import torch
 from torch import Tensor
 
 from examples.study.model import LoopedModel, State
-from examples.study.tasks import Batch, Task
+from examples.study.tasks import Batch, Sampler
 
 VALIDATION_SEED, TEST_SEED = 1_000_001, 1_000_002
 CHUNK_ROWS = 250
 
 
-def held_out(task: Task, rows: int, seed: int) -> Batch:
-    return task.sample(rows, torch.Generator().manual_seed(seed))
+def held_out(sample: Sampler, rows: int, seed: int) -> Batch:
+    return sample(rows, torch.Generator().manual_seed(seed))
 
 
 def observed_step(model: LoopedModel, state: State, round_index: int) -> tuple[State, fx.Signals]:
@@ -22,6 +22,7 @@ def observed_step(model: LoopedModel, state: State, round_index: int) -> tuple[S
     previous, state = state.hidden, model.advance(state)
     logits = model.readout(state.hidden)
     tokens = fx.readout_signals(logits, model.readout(previous))
+    # A hash of the whole output, which may wrap around.
     place_values = logits.shape[-1] ** torch.arange(logits.shape[1])
     return state, fx.Signals(
         gate_logits=model.gate(state.hidden),

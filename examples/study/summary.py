@@ -2,12 +2,18 @@
 
 import argparse
 import json
+from bisect import bisect_left
 from collections import defaultdict
+from collections.abc import Callable
+from itertools import groupby
+from operator import itemgetter
 from pathlib import Path
 from statistics import mean
 
 from examples.findings import markdown
 from examples.study.objectives import OBJECTIVES
+
+BANDS = (4, 8, 12, 16, 24, 36)  # The longest length in each line of a table.
 
 
 def spread(values, scale: float = 100, digits: int = 1) -> str:
@@ -58,6 +64,29 @@ def depth_table(groups: dict[tuple[str, str], list[dict]]) -> str:
     return markdown(lines)
 
 
+def length_table(runs: list[dict]) -> str:
+    """The frozen policy beside the oracle, on the lengths of training and beyond them."""
+    lines = [["length", "policy, %", "oracle, %", "trained depth, %", "policy's rounds"]]
+    trained = len(runs[0]["policies"][1]["round_accuracy"])
+    by_length = [run["policies"][1]["by"] | run["longer"]["by"] for run in runs]
+    bands = groupby(sorted(by_length[0], key=int), lambda length: bisect_left(BANDS, int(length)))
+    for _, [*lengths] in bands:
+        band = [[found[length] for length in lengths if length in found] for found in by_length]
+        accuracies = (
+            itemgetter("accuracy"),
+            itemgetter("oracle_accuracy"),
+            lambda report: report["round_accuracy"][trained - 1],
+        )
+        cells = [spread(pooled(reports, figure) for reports in band) for figure in accuracies]
+        rounds = spread((pooled(reports, itemgetter("mean_rounds")) for reports in band), 1)
+        lines.append([f"{lengths[0]} to {lengths[-1]}", *cells, rounds])
+    return markdown(lines)
+
+
+def pooled(reports: list[dict], figure: Callable[[dict], float]) -> float:
+    return sum(figure(one) * one["rows"] for one in reports) / sum(one["rows"] for one in reports)
+
+
 def summarize(folder: Path) -> str:
     runs = [json.loads(path.read_text()) for path in folder.glob("*/findings.json")]
     if not runs:
@@ -68,6 +97,8 @@ def summarize(folder: Path) -> str:
     parts = [objective_table(groups), depth_table(groups)]
     for (task, objective), found in groups.items():
         parts.append(f"{task}, {objective}, {len(found)} seeds\n\n{policy_table(found)}")
+        if found[0].get("longer"):
+            parts.append(length_table(found))
     return "\n\n".join(parts)
 
 

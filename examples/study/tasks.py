@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 from typing import NamedTuple
 
 import torch
@@ -17,23 +18,27 @@ class Batch(NamedTuple):
         return [Batch(*parts) for parts in zip(*(x.split(rows) for x in self), strict=True)]
 
 
+Sampler = Callable[[int, torch.Generator | None], Batch]
+
+
 @dataclass(frozen=True)
 class Task:
-    sample: Callable[[int, torch.Generator | None], Batch]
-    length: int
+    sample: Sampler
     symbols: int
     classes: int
     difficulty: str
     # What is known to train on it.
-    attention: bool
+    pointer: bool
     rounds: int
     steps: int
     batch_rows: int
     learning_rate: float
+    sample_longer: Sampler | None = None
+    """Instances longer than any in training."""
 
 
 PARITY_LENGTH, RESET = 24, 2
-SET_LENGTH, PADDING = 8, 8
+SET_LENGTH, PADDING = 12, 16  # The symbols are those below PADDING.
 
 
 def sample_parity(rows: int, generator: torch.Generator | None = None) -> Batch:
@@ -47,11 +52,16 @@ def sample_parity(rows: int, generator: torch.Generator | None = None) -> Batch:
     return Batch(bits.masked_fill(is_reset, RESET), targets, period[:, 0])
 
 
-def sample_unique_set(rows: int, generator: torch.Generator | None = None) -> Batch:
+def sample_unique_set(
+    rows: int,
+    generator: torch.Generator | None = None,
+    shortest: int = 2,
+    longest: int = SET_LENGTH,
+) -> Batch:
     """Padded symbols. The target is the distinct ones in order of first appearance, padded."""
-    length = torch.randint(2, SET_LENGTH + 1, (rows, 1), generator=generator)
-    tokens = torch.randint(PADDING, (rows, SET_LENGTH), generator=generator)
-    tokens.masked_fill_(torch.arange(SET_LENGTH) >= length, PADDING)
+    length = torch.randint(shortest, longest + 1, (rows, 1), generator=generator)
+    tokens = torch.randint(PADDING, (rows, longest), generator=generator)
+    tokens.masked_fill_(torch.arange(longest) >= length, PADDING)
     is_repeat = (tokens[:, :, None] == tokens[:, None, :]).tril(-1).any(-1)
     order = is_repeat.sort(dim=1, stable=True).indices
     return Batch(tokens, tokens.masked_fill(is_repeat, PADDING).gather(1, order), length[:, 0])
@@ -60,11 +70,10 @@ def sample_unique_set(rows: int, generator: torch.Generator | None = None) -> Ba
 TASKS = {
     "parity": Task(
         sample_parity,
-        PARITY_LENGTH,
         3,
         2,
         "reset period",
-        attention=False,
+        pointer=False,
         rounds=12,
         steps=800,
         batch_rows=32,
@@ -72,14 +81,14 @@ TASKS = {
     ),
     "unique-set": Task(
         sample_unique_set,
-        SET_LENGTH,
-        9,
-        9,
+        PADDING + 1,
+        PADDING + 1,
         "length",
-        attention=True,
-        rounds=6,
+        pointer=True,
+        rounds=12,
         steps=1000,
-        batch_rows=64,
+        batch_rows=32,
         learning_rate=1e-2,
+        sample_longer=partial(sample_unique_set, shortest=SET_LENGTH + 1, longest=4 * SET_LENGTH),
     ),
 }
