@@ -116,11 +116,13 @@ def main(arguments: list[str] | None = None) -> None:
     if not 0 <= options.drop < 1:
         parser.error("--drop must be a share of the sentences, in [0, 1)")
 
-    random.seed(options.seed)
     torch.manual_seed(options.seed)
     study = Study(options)
     options.output.mkdir(parents=True, exist_ok=True)
     for stage in sorted(set(options.stages), key=STAGES.index):
+        # A stage gives the same result alone as after the others.
+        random.seed(options.seed)
+        torch.manual_seed(options.seed)
         getattr(study, stage)()
 
 

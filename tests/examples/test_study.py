@@ -12,7 +12,7 @@ from examples.study import __main__ as single
 from examples.study.distributed import study
 from examples.study.model import LoopedModel
 from examples.study.objectives import OBJECTIVES
-from examples.study.summary import summarize
+from examples.study.summary import length_table, summarize
 from examples.study.tasks import PADDING, RESET, TASKS
 from examples.study.training import train
 from tests.ranks import run_on_ranks
@@ -27,8 +27,11 @@ def test_parity_targets():
             assert target == parity
 
 
-def test_unique_set_targets():
-    batch = TASKS["unique-set"].sample(50, None)
+@pytest.mark.parametrize(("name", "lengths"), [("sample", (2, 12)), ("sample_longer", (13, 48))])
+def test_unique_set_targets(name, lengths):
+    batch = getattr(TASKS["unique-set"], name)(300, torch.Generator().manual_seed(0))
+    assert batch.difficulty.equal((batch.tokens != PADDING).sum(1))
+    assert batch.difficulty.aminmax() == lengths
     for tokens, targets in zip(batch.tokens.tolist(), batch.targets.tolist(), strict=True):
         distinct = [token for token in dict.fromkeys(tokens) if token != PADDING]
         assert targets == distinct + [PADDING] * (len(tokens) - len(distinct))
@@ -58,6 +61,17 @@ def test_the_policy_that_runs_live_is_the_one_that_was_scored(tmp_path):
     live = json.loads((folder / "findings.json").read_text())["live"]
     assert live == pytest.approx({"accuracy": report.accuracy, "mean_rounds": report.mean_rounds})
     assert f"| {report.mean_rounds:.2f} " in summarize(tmp_path)
+
+
+def test_a_band_of_lengths_weighs_each_by_its_rows():
+    def report(rows, accuracy):
+        figures = {"accuracy": accuracy, "oracle_accuracy": 1, "round_accuracy": [0, accuracy / 2]}
+        return {"rows": rows, "mean_rounds": rows, **figures}
+
+    trained = {"round_accuracy": [0, 0], "by": {"2": report(1, 1.0), "4": report(3, 0.6)}}
+    run = {"policies": [None, trained], "longer": {"by": {"13": report(2, 0.5)}}}
+    cells = [line.replace(" ", "") for line in length_table([run]).splitlines()[2:]]
+    assert cells == ["|2to4|70.0|100.0|35.0|2.5|", "|13to13|50.0|100.0|25.0|2.0|"]
 
 
 def small_study(rank):
