@@ -16,7 +16,7 @@ demo: build
 	$(PYTHON) examples/halting.py
 	$(PYTHON) -m examples.study
 
-# Every run behind docs/studies.md but the pretrained model's.
+# Every run behind docs/studies.md but ALBERT's, which needs its data.
 studies: build
 	for seed in 0 1 2; do \
 	  for objective in ouro ouro-gate act pondernet reinforce progressive; do \

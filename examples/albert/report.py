@@ -28,16 +28,23 @@ def speed_up(timing: dict, name: str) -> float:
     return timing[FULL]["seconds"] / timing[name]["seconds"]
 
 
+def equal_depth(found: dict) -> str:
+    """In hindsight, the least fixed depth that is right as often as the rule."""
+    depths = enumerate(found["round_accuracy"], 1)
+    half_a_sentence = 0.5 / found["rows"]
+    return next((str(k) for k, own in depths if own > found["accuracy"] - half_a_sentence), "none")
+
+
 def table(folder: Path) -> str:
     dev, test, timings = (read(folder, name) for name in ("dev", "test", "timing"))
-    lines = [["rule", "dev, %", "dev rounds", "test, %", "against all rounds", "rounds"]]
+    lines = [["rule", "dev rounds", "accuracy, %", "difference", "rounds", "equal depth"]]
     lines[0] += [f"batch {rows}" for rows in timings]
     for name, found in test.items():
         low, high = (100 * end for end in found["interval"])
-        difference = f"{100 * found['difference']:+.1f} ({low:+.1f} to {high:+.1f})"
-        line = [name, f"{100 * dev[name]['accuracy']:.1f}", f"{dev[name]['mean_rounds']:.2f}"]
-        line += [f"{100 * found['accuracy']:.1f}", "" if name == FULL else difference]
-        line.append(f"{found['mean_rounds']:.2f}")
+        difference = f"{100 * found['difference']:+.2f} ({low:+.1f} to {high:+.1f})"
+        line = [name, f"{dev[name]['mean_rounds']:.2f}", f"{100 * found['accuracy']:.2f}"]
+        line += ["" if name == FULL else difference, f"{found['mean_rounds']:.2f}"]
+        line.append(equal_depth(found))
         for timing in timings.values():
             seconds = f"{timing[name]['seconds']:.1f} s"
             line.append(seconds if name == FULL else f"{speed_up(timing, name):.2f}x")

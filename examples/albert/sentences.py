@@ -6,6 +6,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
+from transformers import PreTrainedTokenizerBase
 
 LABELS = ("0", "1")
 
@@ -21,7 +22,9 @@ class Batch(NamedTuple):
     labels: Tensor  # [rows]
 
 
-def read_sentences(path: Path, tokenizer, max_tokens: int) -> list[Sentence]:
+def read_sentences(
+    path: Path, tokenizer: PreTrainedTokenizerBase, max_tokens: int
+) -> list[Sentence]:
     sentences = []
     for number, line in enumerate(path.read_text(encoding="utf-8-sig").split("\n"), 1):
         text, tab, label = line.rstrip().rpartition("\t")

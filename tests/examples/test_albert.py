@@ -126,6 +126,12 @@ def test_bad_lines_are_named(folder, tmp_path, text, message):
         read(folder, tmp_path / "bad.tsv")
 
 
+@pytest.mark.parametrize(("accuracy", "depth"), [(0.1 + 0.2, "1"), (0.5, "2"), (0.7, "none")])
+def test_equal_depth_is_the_first_that_is_as_accurate(accuracy, depth):
+    found = {"rows": 10, "accuracy": accuracy, "round_accuracy": [0.3, 0.6, 0.5]}
+    assert report.equal_depth(found) == depth
+
+
 def test_the_manual_shows_the_stored_results():
     stored = ROOT / "examples" / "albert" / "results"
     assert report.table(stored) in (ROOT / "docs" / "studies.md").read_text("utf-8")
