@@ -18,7 +18,7 @@ TURNS = 3
 
 
 def is_emulated(dtype, device):
-    """Such a CPU takes up to 200 times as long for a product, so it gets few tokens."""
+    """Such a CPU takes 4 to 200 times as long for a product, which hides all other work."""
     return (
         dtype != "float32"
         and device == "cpu"
@@ -85,13 +85,14 @@ def run_job(benchmark, device, job, calls, products):
 
 @pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
 def test_loss(benchmark, device, dtype):
-    tokens, label = (8, "emulated bfloat16") if is_emulated(dtype, device) else (TOKENS, dtype)
-    job = make_job(tokens, dtype, device)
+    if is_emulated(dtype, device):
+        pytest.skip("this CPU has no bfloat16 instructions")
+    job = make_job(TOKENS, dtype, device)
     functions = contenders(head_loss, {"plain": peers.head_loss}, left_out=["plain, eager"])
     calls = {name: partial(both_passes, function, *job) for name, function in functions.items()}
     calls["plain, compiled"]()  # So that its peak is not the compiler's.
     products = partial(bare_products, *job[:2], backward=True)
-    run_job(benchmark, device, f"speed | loss, {tokens:,} tokens, {label}", calls, products)
+    run_job(benchmark, device, f"speed | loss, {TOKENS:,} tokens, {dtype}", calls, products)
 
 
 @torch.no_grad()
