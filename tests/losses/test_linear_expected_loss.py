@@ -193,6 +193,14 @@ def test_memory_grows_only_by_the_gradient_of_the_states(device):
     assert 1 < beyond_the_gradient(50) < 2 and beyond_the_gradient(300) < 2
 
 
+def test_a_bfloat16_chunk_has_no_float32_twin(device):
+    head = make_head(device, torch.bfloat16, rows=(48,), hidden=128, ignored=0)
+    head["weight"], head["bias"] = head["weight"].new_ones(4096, 128), None
+    chunk_bytes = 48 * 4 * 4096 * 2
+    with torch.no_grad():
+        assert 1 < peak_bytes(lambda: linear_expected_loss(**head), device) / chunk_bytes < 1.5
+
+
 @pytest.mark.parametrize("reduction", ["mean", "none"])
 def test_what_is_unused_may_hold_anything(ops, loss_of, reduction):
     head, mask = make_head(ops.device, ignored=0), ops.tensor([[1], [0], [1]])

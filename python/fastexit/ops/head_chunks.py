@@ -22,7 +22,7 @@ _CHUNK_BYTES_A_WEIGHT, _BESIDE_A_COPY = 3, 2
 # Matrix products work in tiles of rows, and a partial tile costs as much as a whole one.
 _ROW_MULTIPLE = 64
 _LINE_BYTES = 128  # Of a GPU's cache, and two of a CPU's.
-# So much of a 16-bit product is still in the CPU's cache when it is added to a float32 sum.
+# So much of a 16-bit product is still in the CPU's cache when it goes to or from float32.
 _TILE_ROWS = 1024
 # float16 logits take their gradient with the largest weight scaled to this, lest it underflow.
 _FLOAT16_PEAK = 2.0**15
@@ -87,9 +87,16 @@ class _Projection:
         return empty_operand(self.weight, (rows, stride), self.weight.dtype)[0][:, :vocabulary]
 
     def logits(self, states: Tensor, buffer: Tensor) -> Tensor:
-        if self.bias is None:
-            return torch.mm(states, self.weight.T, out=buffer[: len(states)])
-        return torch.addmm(self.bias, states, self.weight.T, out=buffer[: len(states)])
+        logits, vocabulary = buffer[: len(states)], len(self.weight)
+        # A CPU may sum a 16-bit product in a float32 buffer of its own, twice the result's size.
+        step = _TILE_ROWS if logits.is_cpu and logits.itemsize == 2 else vocabulary
+        for begin in range(0, vocabulary, step):
+            tile = slice(begin, begin + step)
+            if self.bias is None:
+                torch.mm(states, self.weight[tile].T, out=logits[:, tile])
+            else:
+                torch.addmm(self.bias[tile], states, self.weight[tile].T, out=logits[:, tile])
+        return logits
 
 
 def _add_product(total: Tensor, left: Tensor, right: Tensor) -> None:
