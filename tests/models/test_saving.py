@@ -121,6 +121,14 @@ def test_weights_shared_by_hand(tmp_path):
     assert loaded.lm_head.weight is loaded.model.embed_tokens.weight
 
 
+@pytest.mark.parametrize("order", [[1], [0, 1, 0]], ids=["pruned", "repeated"])
+def test_rearranged_layers_decode_as_their_checkpoint_does(tmp_path, order):
+    model = tiny().double()
+    model.model.layers = nn.ModuleList(model.model.layers[k] for k in order)
+    model.config = replace(model.config, layers=len(order))
+    assert model.generate(IDS, 8).tokens.equal(reloaded(model, tmp_path).generate(IDS, 8).tokens)
+
+
 def test_a_wider_weight_is_not_rounded(tmp_path):
     model = tiny().bfloat16()
     model.model.early_exit_gate = gate = nn.Linear(32, 1)

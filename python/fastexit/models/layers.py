@@ -42,9 +42,9 @@ def rotary(config: DecoderConfig, positions: Tensor, like: Tensor) -> Rotary:
 
 
 class Attention(nn.Module):
-    def __init__(self, config: DecoderConfig, layer: int) -> None:
+    def __init__(self, config: DecoderConfig) -> None:
         super().__init__()
-        self.layer, self.head_dim = layer, config.head_dim
+        self.head_dim = config.head_dim
         queries, entries = config.heads * config.head_dim, config.kv_heads * config.head_dim
         self.q_proj = nn.Linear(config.hidden_size, queries, bias=False)
         self.k_proj = nn.Linear(config.hidden_size, entries, bias=False)
@@ -54,14 +54,14 @@ class Attention(nn.Module):
     def extra_repr(self) -> str:
         return f"head_dim={self.head_dim}"
 
-    def forward(self, hidden: Tensor, positions: Rotary, attend: Attend) -> Tensor:
+    def forward(self, hidden: Tensor, positions: Rotary, attend: Attend, slot: int) -> Tensor:
         heads = -1, self.head_dim
         query = positions.rotate(torch.unflatten(self.q_proj(hidden), 1, heads))
         key = value = None
         if attend.needs_entries:
             key = positions.rotate(torch.unflatten(self.k_proj(hidden), 1, heads))
             value = torch.unflatten(self.v_proj(hidden), 1, heads)
-        output: Tensor = self.o_proj(attend(self.layer, query, key, value).flatten(1))
+        output: Tensor = self.o_proj(attend(slot, query, key, value).flatten(1))
         return output
 
 
@@ -93,16 +93,17 @@ class Norm(nn.RMSNorm):
 class Layer(nn.Module):
     """Each sublayer has a norm on its input. Ouro's has another on its output."""
 
-    def __init__(self, config: DecoderConfig, layer: int) -> None:
+    def __init__(self, config: DecoderConfig) -> None:
         super().__init__()
-        self.self_attn, self.mlp = Attention(config, layer), Mlp(config)
+        self.self_attn, self.mlp = Attention(config), Mlp(config)
         second = Norm if config.model_type == "ouro" else nn.Identity
         self.input_layernorm, self.input_layernorm_2 = Norm(config), second(config)
         self.post_attention_layernorm = Norm(config)
         self.post_attention_layernorm_2 = second(config)
 
-    def forward(self, hidden: Tensor, positions: Rotary, attend: Attend) -> Tensor:
-        seen = self.self_attn(self.input_layernorm(hidden), positions, attend)
+    def forward(self, hidden: Tensor, positions: Rotary, attend: Attend, slot: int = 0) -> Tensor:
+        """`slot` is its place in a cache. It keeps none, so it can be moved, copied or shared."""
+        seen = self.self_attn(self.input_layernorm(hidden), positions, attend, slot)
         hidden = hidden + self.input_layernorm_2(seen)
         update = self.mlp(self.post_attention_layernorm(hidden))
         output: Tensor = hidden + self.post_attention_layernorm_2(update)
@@ -115,7 +116,7 @@ class Stack(nn.Module):
     def __init__(self, config: DecoderConfig) -> None:
         super().__init__()
         self.embed_tokens = nn.Embedding(config.vocab_size, config.hidden_size)
-        self.layers = nn.ModuleList(Layer(config, layer) for layer in range(config.layers))
+        self.layers = nn.ModuleList(Layer(config) for _ in range(config.layers))
         self.norm = Norm(config)
         self.early_exit_gate = nn.Linear(config.hidden_size, 1) if config.has_gate else None
         self.skip_loop_final_norm = config.skip_loop_final_norm
@@ -125,8 +126,8 @@ class Stack(nn.Module):
 
     def run_round(self, hidden: Tensor, positions: Rotary, attend: Attend) -> Tensor:
         """The state that feeds the gate and the next round."""
-        for layer in self.layers:
-            hidden = layer(hidden, positions, attend)
+        for slot, layer in enumerate(self.layers):
+            hidden = layer(hidden, positions, attend, slot)
         return self.end_round(hidden)
 
     def end_round(self, hidden: Tensor) -> Tensor:
