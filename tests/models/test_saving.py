@@ -180,6 +180,7 @@ def test_wrapped_layers(tmp_path, tied):
     layers = model.model.layers
     model.save_pretrained(tmp_path / "plain")
     layers[0].mlp.up_proj = torch.compile(layers[0].mlp.up_proj)
+    layers[0].forward, layers[0].mlp.forward = torch.compile(layers[0].forward), layers[0].mlp.forward
     layers[1], model.lm_head = (
         torch.compile(checkpoint_wrapper(layers[1])),
         torch.compile(model.lm_head),
@@ -223,6 +224,7 @@ def test_under_fsdp(tmp_path, tied):
         (lambda m: setattr(m.model.norm, "eps", 0.1), "model.norm: .* eps=0.1"),
         (lambda m: setattr(m, "lm_head", Capped(32, 64, False)), "lm_head: .* is Capped"),
         (lambda m: setattr(m.model.norm, "forward", torch.tanh), "model.norm has been replaced"),
+        (lambda m: setattr(m.lm_head, "forward", tiny().lm_head.forward), "has been replaced"),
         (lambda m: m.to("meta"), "has no values"),
         (lambda m: m.to(torch.float8_e5m2), "one of the dtypes"),
         (lambda m: m.config.other_settings.update(hidden_act="gelu"), "hidden_act"),

@@ -4,6 +4,7 @@ import re
 from collections.abc import Collection, Iterator, Mapping
 from contextlib import contextmanager
 from functools import reduce
+from types import MethodType
 from typing import Any
 
 import torch
@@ -72,13 +73,20 @@ def check_weights(
             )
 
 
+def has_other_forward(module: nn.Module) -> bool:
+    """Than its class's, compiled or not. Removing accelerate's hook assigns that one back."""
+    forward = vars(module).get("forward")
+    forward = getattr(forward, "_torchdynamo_orig_callable", forward)
+    return forward is not None and forward != MethodType(type(module).forward, module)
+
+
 def check_modules(model: nn.Module, blank: nn.Module) -> None:
     """Weights that fit say nothing of a module that was swapped, or of a norm's epsilon."""
     for name, expected in blank.named_modules():
         kind = next((leaf for leaf in _LEAVES if isinstance(expected, leaf)), type(expected))
         found = model.get_submodule(name)
         inside: Any = next((one for one in found.modules() if isinstance(one, kind)), None)
-        if name and inside is not None and "forward" in vars(inside):
+        if name and inside is not None and has_other_forward(inside):
             raise ValueError(f"the forward of {name} has been replaced, and would be lost")
         if (
             inside is None
