@@ -99,8 +99,16 @@ def test_the_objective_is_kept(tmp_path):
     prior = fx.losses.geometric_prior(0.3, 4)
     model.objective = {"prior": prior, "prior_weight": torch.tensor(0.5), "round_cost": 0.1}
     assert_close(reloaded(model, tmp_path)(IDS, labels=IDS).loss, model(IDS, labels=IDS).loss)
-    with pytest.raises(ValueError, match=r"config.json: round_cost must be a number"):
-        LoopedDecoder.from_pretrained(write(tmp_path, {"fastexit_objective": {"round_cost": "1"}}))
+    longer = LoopedDecoder.from_pretrained(tmp_path, config=replace(model.config, max_positions=99))
+    assert_close(longer(IDS, labels=IDS).loss, model(IDS, labels=IDS).loss)
+
+
+@pytest.mark.parametrize(
+    "name, value", [("round_cost", "1"), ("prior", "geometric"), ("prior", [[0.5, 0.5]])], ids=str
+)
+def test_a_bad_term_of_the_objective_is_named(tmp_path, name, value):
+    with pytest.raises(ValueError, match=rf"config.json: .*{name} must"):
+        LoopedDecoder.from_pretrained(write(tmp_path, {"fastexit_objective": {name: value}}))
 
 
 @pytest.mark.parametrize("whole_module", [False, True])
@@ -111,6 +119,13 @@ def test_a_head_untied_by_hand(tmp_path, whole_module):
     else:
         model.lm_head.weight = nn.Parameter(torch.randn(64, 32))
     assert not reloaded(model, tmp_path).config.tie_embeddings
+
+
+@pytest.mark.parametrize("tied", [False, True])
+def test_tying_again_after_the_meta_device(tied):
+    model = tiny(tie_embeddings=tied).to("meta").to_empty(device="cpu")
+    model.tie_weights()
+    assert (model.lm_head.weight is model.model.embed_tokens.weight) == tied
 
 
 def test_weights_shared_by_hand(tmp_path):

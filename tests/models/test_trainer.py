@@ -11,7 +11,7 @@ from torch.testing import assert_close
 from tests.models.by_hand import TINY
 
 transformers = pytest.importorskip("transformers")
-pytest.importorskip("accelerate")
+accelerate = pytest.importorskip("accelerate")
 
 LENGTHS = [3, 12, 5, 9, 2, 11, 7, 4]
 DOCUMENTS = [{"input_ids": [(5 * n + k) % 60 + 4 for k in range(n)]} for n in LENGTHS]
@@ -94,6 +94,16 @@ def test_saving_and_resuming(make, tmp_path, tied):
     assert_close(loaded.state_dict(), expected, rtol=0, atol=0)
     whole.model.save_pretrained(tmp_path / "final")
     assert json.loads((tmp_path / "final" / "config.json").read_text())["eos_token_id"] == 2
+
+
+def test_its_fsdp_shards_each_layer():
+    model = LoopedDecoder.from_pretrained(TINY)
+    plugin = accelerate.FullyShardedDataParallelPlugin(
+        fsdp_version=2, auto_wrap_policy="transformer_based_wrap"
+    )
+    plugin.set_auto_wrap_policy(model)
+    wrapped = [x for x in model.modules() if plugin.auto_wrap_policy(x, False, 0)]
+    assert wrapped == list(model.model.layers)
 
 
 def test_predictions_under_autocast(make):

@@ -3,7 +3,8 @@
 import json
 import re
 import warnings
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -47,8 +48,22 @@ def _read_object(path: Path) -> dict[str, Any]:
     return found
 
 
-def read_config(folder: Path) -> tuple[DecoderConfig, dict[str, Any]]:
-    """The config, and the weights of the training objective."""
+@contextmanager
+def _naming(path: Path) -> Iterator[None]:
+    try:
+        yield
+    except (TypeError, ValueError, OverflowError, RecursionError) as error:
+        raise ValueError(f"cannot use {path}: {error}") from None
+
+
+def read_objective(folder: Path, config: DecoderConfig) -> dict[str, Any]:
+    path = folder / CONFIG
+    saved = _read_object(path).get(OBJECTIVE, {}) if path.exists() else {}
+    with _naming(path):
+        return from_json(saved, config.has_gate)
+
+
+def read_config(folder: Path) -> DecoderConfig:
     path = folder / CONFIG
     if not path.exists():
         raise FileNotFoundError(
@@ -56,19 +71,16 @@ def read_config(folder: Path) -> tuple[DecoderConfig, dict[str, Any]]:
             "pass config="
         )
     settings = _read_object(path)
-    saved = settings.pop(OBJECTIVE, {})
-    try:
+    settings.pop(OBJECTIVE, None)
+    with _naming(path):
         config = DecoderConfig(**to_fields(settings))
-        objective = from_json(saved, config.has_gate)
-    except (TypeError, ValueError, OverflowError, RecursionError) as error:
-        raise ValueError(f"cannot use {path}: {error}") from None
     if names := unknown(config.other_settings, config.model_type):
         warnings.warn(
             f"{path} has settings that LoopedDecoder does not know: {', '.join(names):.500}. They "
             "are kept but not applied, so the model may compute something else than its author's",
             stacklevel=3,
         )
-    return config, objective
+    return config
 
 
 def _weight_files(folder: Path) -> list[Path]:

@@ -81,6 +81,7 @@ class LoopedDecoder(nn.Module):
     # For transformers' Trainer: pass num_items_in_batch, and count the labels after their shift.
     accepts_loss_kwargs, loss_type = True, "ForCausalLM"
     _keys_to_ignore_on_save = None
+    _no_split_modules = ("Layer",)  # What its FSDP gathers one at a time.
 
     def __init__(self, config: DecoderConfig) -> None:
         super().__init__()
@@ -94,9 +95,13 @@ class LoopedDecoder(nn.Module):
                 nn.init.normal_(module.weight, std=0.02)
         if self.model.early_exit_gate is not None:
             nn.init.zeros_(self.model.early_exit_gate.bias)
-        self._tie_embeddings()
+        self.tie_weights()
 
-    def _tie_embeddings(self) -> None:
+    def tie_weights(self) -> None:
+        """Makes the head the embedding, if the config ties them.
+
+        torch parts them in `to_empty` and `load_state_dict(assign=True)`: call this after those.
+        """
         if self.config.tie_embeddings:
             self.lm_head.weight = self.model.embed_tokens.weight
 
@@ -121,15 +126,15 @@ class LoopedDecoder(nn.Module):
         """Loads an Ouro or Nanbeige checkpoint in eval mode, by default in its embedding's dtype.
 
         Only config.json and safetensors files are read or downloaded: no code and no pickle.
-        `config` stands in for config.json, which transformers' Trainer does not write.
+        `config` stands in for config.json, which transformers' Trainer does not write. A saved
+        `objective` is read all the same.
         """
         check_float_dtype(dtype)
         folder = checkpoint.find_folder(folder_or_hub_id, revision)
-        objective: dict[str, Any] = {}
-        if config is None:
-            config, objective = checkpoint.read_config(folder)
+        config = checkpoint.read_config(folder) if config is None else _as_config(config)
+        objective = checkpoint.read_objective(folder, config)
         stored = checkpoint.read_weights(folder)
-        if _as_config(config).layers > len(stored):  # Before time goes into building that many.
+        if config.layers > len(stored):  # Before time goes into building that many.
             raise ValueError(
                 f"the checkpoint has {len(stored)} weights, too few for its num_hidden_layers, "
                 f"{config.layers}"
@@ -143,7 +148,7 @@ class LoopedDecoder(nn.Module):
         # Copies, since a mapped file may be replaced or cut while the model lives.
         stored = {name: x.to(device, dtype, copy=True) for name, x in stored.items()}
         model.load_state_dict(stored, assign=True)
-        model._tie_embeddings()
+        model.tie_weights()
         model.objective.update(objective)
         return model.eval()
 

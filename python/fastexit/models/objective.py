@@ -6,8 +6,7 @@ from typing import Any, cast
 import torch
 from torch import Tensor, nn
 
-from fastexit._core.checks import as_float, as_tensor, check_choice
-from fastexit._core.objective import parse_weight
+from fastexit._core.checks import as_float, check_choice
 from fastexit.losses.linear import linear_expected_loss
 from fastexit.models.documents import IGNORED
 from fastexit.models.trajectory import Trajectory
@@ -26,23 +25,24 @@ def check_objective(objective: object, has_gate: bool) -> None:
 
 
 def to_json(objective: Mapping[str, Any]) -> dict[str, Any]:
-    return {
-        name: as_tensor(name, value).tolist()
-        if name == "prior"
-        else float(parse_weight(name, value))
-        for name, value in objective.items()
-        if value is not None
-    }
+    return {name: _plain(name, value) for name, value in objective.items() if value is not None}
+
+
+def _plain(name: str, value: object) -> float | list[float]:
+    value = value.tolist() if isinstance(value, Tensor) else value
+    if name != "prior":
+        return as_float(name, value)
+    if not isinstance(value, list):
+        raise TypeError(f"prior must have one probability a round, got {value!r:.80}")
+    return [as_float("each probability of prior", one) for one in value]
 
 
 def from_json(saved: object, has_gate: bool) -> dict[str, Any]:
     check_objective(saved, has_gate)
-    return {
-        name: torch.tensor(value, dtype=torch.float64, device="cpu")
-        if name == "prior"
-        else as_float(name, value)
-        for name, value in cast(dict[str, Any], saved).items()
-    }
+    terms: dict[str, Any] = to_json(cast(dict[str, Any], saved))
+    if "prior" in terms:
+        terms["prior"] = torch.tensor(terms["prior"], dtype=torch.float64, device="cpu")
+    return terms
 
 
 def token_loss(
