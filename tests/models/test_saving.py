@@ -195,7 +195,10 @@ def test_wrapped_layers(tmp_path, tied):
     layers = model.model.layers
     model.save_pretrained(tmp_path / "plain")
     layers[0].mlp.up_proj = torch.compile(layers[0].mlp.up_proj)
-    layers[0].forward, layers[0].mlp.forward = torch.compile(layers[0].forward), layers[0].mlp.forward
+    layers[0].forward, layers[0].mlp.forward = (
+        torch.compile(layers[0].forward),
+        layers[0].mlp.forward,
+    )
     layers[1], model.lm_head = (
         torch.compile(checkpoint_wrapper(layers[1])),
         torch.compile(model.lm_head),

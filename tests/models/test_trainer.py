@@ -1,7 +1,9 @@
 """transformers' Trainer, unchanged, on the decoder."""
 
 import json
+import os
 from dataclasses import replace
+from functools import partial
 
 import pytest
 import torch
@@ -9,6 +11,7 @@ from fastexit.models import LoopedDecoder
 from torch.testing import assert_close
 
 from tests.models.by_hand import TINY
+from tests.ranks import run_on_ranks
 
 transformers = pytest.importorskip("transformers")
 accelerate = pytest.importorskip("accelerate")
@@ -17,8 +20,7 @@ LENGTHS = [3, 12, 5, 9, 2, 11, 7, 4]
 DOCUMENTS = [{"input_ids": [(5 * n + k) % 60 + 4 for k in range(n)]} for n in LENGTHS]
 
 
-@pytest.fixture(scope="module")
-def tokenizer():
+def word_tokenizer():
     from tokenizers import Tokenizer, models
 
     words = Tokenizer(models.WordLevel({str(k): k for k in range(64)}, "0"))
@@ -27,35 +29,36 @@ def tokenizer():
     )
 
 
-@pytest.fixture
-def make(tmp_path, tokenizer):
-    def make(tied=False, collator=None, **changes):
-        first = LoopedDecoder.from_pretrained(TINY)
-        model = LoopedDecoder(replace(first.config, tie_embeddings=tied))
-        model.load_state_dict(first.state_dict())
-        model.objective["exit_entropy_weight"] = 0.1
-        options = {
-            "per_device_train_batch_size": 8,
-            "per_device_eval_batch_size": 8,
-            "max_steps": 2,
-            "learning_rate": 0.05,
-            "optim": "sgd",  # With no clipping either, the size of a gradient shows in the weights.
-            "max_grad_norm": 0,
-            "save_strategy": "no",
-            "report_to": "none",
-            "disable_tqdm": True,
-            "use_cpu": True,
-        }
-        return transformers.Trainer(
-            model,
-            transformers.TrainingArguments(str(tmp_path), **options | changes),
-            collator or transformers.DataCollatorForLanguageModeling(tokenizer, mlm=False),
-            train_dataset=DOCUMENTS,
-            eval_dataset=DOCUMENTS,
-            processing_class=tokenizer,
-        )
+def make_trainer(folder, tied=False, collator=None, **changes):
+    first, tokenizer = LoopedDecoder.from_pretrained(TINY), word_tokenizer()
+    model = LoopedDecoder(replace(first.config, tie_embeddings=tied))
+    model.load_state_dict(first.state_dict())
+    model.objective["exit_entropy_weight"] = 0.1
+    options = {
+        "per_device_train_batch_size": 8,
+        "per_device_eval_batch_size": 8,
+        "max_steps": 2,
+        "learning_rate": 0.05,
+        "optim": "sgd",  # With no clipping either, the size of a gradient shows in the weights.
+        "max_grad_norm": 0,
+        "save_strategy": "no",
+        "report_to": "none",
+        "disable_tqdm": True,
+        "use_cpu": True,
+    }
+    return transformers.Trainer(
+        model,
+        transformers.TrainingArguments(str(folder), **options | changes),
+        collator or transformers.DataCollatorForLanguageModeling(tokenizer, mlm=False),
+        train_dataset=DOCUMENTS,
+        eval_dataset=DOCUMENTS,
+        processing_class=tokenizer,
+    )
 
-    return make
+
+@pytest.fixture
+def make(tmp_path):
+    return partial(make_trainer, tmp_path)
 
 
 def trained(trainer, **options):
@@ -94,6 +97,28 @@ def test_saving_and_resuming(make, tmp_path, tied):
     assert_close(loaded.state_dict(), expected, rtol=0, atol=0)
     whole.model.save_pretrained(tmp_path / "final")
     assert json.loads((tmp_path / "final" / "config.json").read_text())["eos_token_id"] == 2
+
+
+def train_as_under_torchrun(rank, folder):
+    os.environ.update(RANK=str(rank), LOCAL_RANK=str(rank), WORLD_SIZE="2", LOCAL_WORLD_SIZE="2")
+    os.environ.update(MASTER_ADDR="127.0.0.1", OMP_NUM_THREADS="1")
+    options = {"per_device_train_batch_size": 2, "gradient_accumulation_steps": 2}
+    trainer = make_trainer(folder, tied=True, gradient_checkpointing=True, **options)
+    weights = trained(trainer)
+    assert isinstance(trainer.model_wrapped, torch.nn.parallel.DistributedDataParallel)
+    return weights
+
+
+def test_two_ranks_take_the_step_of_one(make, tmp_path):
+    found = run_on_ranks(train_as_under_torchrun, tmp_path, timeout=300)
+    assert_close(found, [trained(make(tied=True))] * 2, rtol=1e-4, atol=1e-5)
+
+
+def test_a_step_without_labels_says_so(make):
+    unlabelled = make(collator=transformers.DataCollatorWithPadding(word_tokenizer()))
+    for trainer in (unlabelled, make(label_smoothing_factor=0.1)):
+        with pytest.raises(ValueError, match="given no labels"):
+            trainer.train()
 
 
 def test_its_fsdp_shards_each_layer():

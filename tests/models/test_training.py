@@ -145,6 +145,35 @@ def test_a_head_that_does_more_than_its_weight_is_refused():
             model(ids, labels=ids)
 
 
+def test_a_hook_on_the_head_is_not_passed_over_in_silence():
+    model, ids = tiny_model(), torch.randint(64, (1, 3))
+    scaling = model.lm_head.register_forward_hook(lambda _, __, logits: logits / 8)
+    with scaling, pytest.warns(UserWarning, match="the loss ignores its hooks"):
+        model(ids, labels=ids)
+    torch.nn.utils.spectral_norm(model.lm_head)
+    with pytest.raises(TypeError, match="the hook that computes its weight"):
+        model(ids, labels=ids)
+
+    model = tiny_model()
+    torch.nn.utils.parametrizations.weight_norm(model.lm_head)
+    expected = summed_by_hand(model, ids[0], ids[0], "full", None) / 2
+    model.objective = {"exit_entropy_weight": 0.1, "round_cost": 0.02}
+    assert_close(gradients(model, model(ids, labels=ids).loss), gradients(model, expected))
+
+
+def test_the_count_of_labels():
+    model, ids = tiny_model(), torch.randint(64, (1, 3))
+
+    def loss_over(count):
+        return model(ids, labels=ids, num_items_in_batch=count).loss
+
+    for half in (0.5, torch.tensor(0.5), torch.tensor([0.5])):
+        assert_close(loss_over(half), 4 * loss_over(None))
+    for bad in (-3, torch.tensor(-3), float("nan"), "3", torch.tensor([5, 6])):
+        with pytest.raises((TypeError, ValueError), match="num_items_in_batch must be"):
+            loss_over(bad)
+
+
 def test_loss_scaling(device):
     model = LoopedDecoder.from_pretrained(TINY, device=device)
     ids = torch.randint(64, (8, 32), device=device)
@@ -262,6 +291,7 @@ def test_one_graph_for_any_batch_of_a_shape(device, rule, given):
         offered = {"attention_mask": mask, "position_ids": packed(lengths, device).repeat(3, 1)}
         options = {name: x for name, x in (offered | {"logits": True}).items() if name in given}
         options |= {"labels": ids, "policy": GATE, "cache_rule": rule}
+        options["num_items_in_batch"] = {"copy_exit": 30, "skip": mask.sum()}.get(rule)
         ids = ids.where(mask, -100) if "attention_mask" in given else ids.clone()
         found, expected = compiled(ids, **options), model(ids, **options)
         for name in ("loss", "index", "states", "gate_logits", "round_losses"):

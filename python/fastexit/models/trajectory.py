@@ -38,14 +38,19 @@ class Trajectory:
     where a token has no label to predict. Without a gate, only a token's last round is read."""
 
     def __getitem__(self, index: int | slice | str) -> Any:
-        """Of loss, logits, round_losses and gate_logits, those that are there; or a field by name.
+        """The loss, then any of logits, round_losses and gate_logits; or a field by name.
 
         transformers' Trainer takes the first as the loss, and the others as predictions.
         """
         if isinstance(index, str):
             return getattr(self, index)
-        outputs = self.loss, self.logits, self.round_losses, self.gate_logits
-        return tuple(x for x in outputs if x is not None)[index]
+        if index == 0 and self.loss is None:
+            raise ValueError(
+                "item 0 is the loss, and the model was given no labels. With transformers' "
+                "Trainer, use a collator that makes them, and no label smoothing"
+            )
+        predictions = self.logits, self.round_losses, self.gate_logits
+        return (self.loss, *(x for x in predictions if x is not None))[index]
 
     # Indexing alone would make Python iterate, over fields that vary with the call.
     __iter__ = None
