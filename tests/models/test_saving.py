@@ -99,8 +99,16 @@ def test_the_objective_is_kept(tmp_path):
     prior = fx.losses.geometric_prior(0.3, 4)
     model.objective = {"prior": prior, "prior_weight": torch.tensor(0.5), "round_cost": 0.1}
     assert_close(reloaded(model, tmp_path)(IDS, labels=IDS).loss, model(IDS, labels=IDS).loss)
-    with pytest.raises(ValueError, match=r"config.json: round_cost must be a number"):
-        LoopedDecoder.from_pretrained(write(tmp_path, {"fastexit_objective": {"round_cost": "1"}}))
+    longer = LoopedDecoder.from_pretrained(tmp_path, config=replace(model.config, max_positions=99))
+    assert_close(longer(IDS, labels=IDS).loss, model(IDS, labels=IDS).loss)
+
+
+@pytest.mark.parametrize(
+    "name, value", [("round_cost", "1"), ("prior", "geometric"), ("prior", [[0.5, 0.5]])], ids=str
+)
+def test_a_bad_term_of_the_objective_is_named(tmp_path, name, value):
+    with pytest.raises(ValueError, match=rf"config.json: .*{name} must"):
+        LoopedDecoder.from_pretrained(write(tmp_path, {"fastexit_objective": {name: value}}))
 
 
 @pytest.mark.parametrize("whole_module", [False, True])
@@ -113,12 +121,27 @@ def test_a_head_untied_by_hand(tmp_path, whole_module):
     assert not reloaded(model, tmp_path).config.tie_embeddings
 
 
+@pytest.mark.parametrize("tied", [False, True])
+def test_tying_again_after_the_meta_device(tied):
+    model = tiny(tie_embeddings=tied).to("meta").to_empty(device="cpu")
+    model.tie_weights()
+    assert (model.lm_head.weight is model.model.embed_tokens.weight) == tied
+
+
 def test_weights_shared_by_hand(tmp_path):
     model = tiny()
     model.lm_head.weight = model.model.embed_tokens.weight
     model.model.layers[1].mlp = model.model.layers[0].mlp
     loaded = reloaded(model, tmp_path)
     assert loaded.lm_head.weight is loaded.model.embed_tokens.weight
+
+
+@pytest.mark.parametrize("order", [[1], [0, 1, 0]], ids=["pruned", "repeated"])
+def test_rearranged_layers_decode_as_their_checkpoint_does(tmp_path, order):
+    model = tiny().double()
+    model.model.layers = nn.ModuleList(model.model.layers[k] for k in order)
+    model.config = replace(model.config, layers=len(order))
+    assert model.generate(IDS, 8).tokens.equal(reloaded(model, tmp_path).generate(IDS, 8).tokens)
 
 
 def test_a_wider_weight_is_not_rounded(tmp_path):
@@ -172,6 +195,10 @@ def test_wrapped_layers(tmp_path, tied):
     layers = model.model.layers
     model.save_pretrained(tmp_path / "plain")
     layers[0].mlp.up_proj = torch.compile(layers[0].mlp.up_proj)
+    layers[0].forward, layers[0].mlp.forward = (
+        torch.compile(layers[0].forward),
+        layers[0].mlp.forward,
+    )
     layers[1], model.lm_head = (
         torch.compile(checkpoint_wrapper(layers[1])),
         torch.compile(model.lm_head),
@@ -215,6 +242,7 @@ def test_under_fsdp(tmp_path, tied):
         (lambda m: setattr(m.model.norm, "eps", 0.1), "model.norm: .* eps=0.1"),
         (lambda m: setattr(m, "lm_head", Capped(32, 64, False)), "lm_head: .* is Capped"),
         (lambda m: setattr(m.model.norm, "forward", torch.tanh), "model.norm has been replaced"),
+        (lambda m: setattr(m.lm_head, "forward", tiny().lm_head.forward), "has been replaced"),
         (lambda m: m.to("meta"), "has no values"),
         (lambda m: m.to(torch.float8_e5m2), "one of the dtypes"),
         (lambda m: m.config.other_settings.update(hidden_act="gelu"), "hidden_act"),
