@@ -14,7 +14,7 @@ export CUDAARCHS ?= $(if $(shell nvidia-smi -L 2>/dev/null | grep '^GPU'),native
 
 demo: build
 	$(PYTHON) examples/halting.py
-	$(PYTHON) -m examples.study
+	$(PYTHON) examples/byte_model.py
 
 # Every run behind docs/studies.md but ALBERT's, which needs its data.
 studies: build

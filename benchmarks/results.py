@@ -39,8 +39,11 @@ class Row:
 
 
 def rows_of(suite: Suite) -> list[Row]:
-    jobs = suite["jobs"].items()
-    return [Row(*job.partition(" | ")[::2], found) for job, found in jobs if "fastexit" in found]
+    return [row_of(suite, job) for job, found in suite["jobs"].items() if "fastexit" in found]
+
+
+def row_of(suite: Suite, job: str) -> Row:
+    return Row(*job.partition(" | ")[::2], suite["jobs"][job])
 
 
 def condense(run: dict[str, Any], device: str) -> dict[str, Suite]:

@@ -1,6 +1,6 @@
 """How often intervals cover, and guarantees hold, on draws from populations of known figures.
 
-`python -m tests.evaluation.simulation` prints the figures behind docs/evaluation.md.
+`python -m tests.evaluation.simulation` prints the figures behind docs/policies.md.
 """
 
 from collections import Counter

@@ -22,6 +22,8 @@ class Signals:
     Every field is optional. For one round each is [rows]; recorded, each is [..., rounds]. A signal
     that needs a previous round is NaN in the first. Indexing applies to every field.
 
+    The extra tensors of a subclass reach your own policy, but a recording cannot save them.
+
     >>> first = Signals(entropy=torch.tensor([0.9, 0.4]))
     >>> second = Signals(entropy=torch.tensor([0.5, 0.1]), kl=torch.tensor([0.3, 0.2]))
     >>> Signals.stack([first, second])[0]

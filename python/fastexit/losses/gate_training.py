@@ -88,7 +88,8 @@ def gate_loss(
     - "next_round": L[t] - L[t + 1]. The last round has no label.
     - "any_later_round": L[t] - min(L[t + 1:]). The last round has no label.
 
-    The other arguments are those of `expected_loss`.
+    With the defaults, the target is never below 0.438. Compiled code takes a probability out of
+    range as NaN. The other arguments are those of `expected_loss`.
 
     >>> gate_loss(torch.tensor([2.0, 1.0]), logits=torch.zeros(2))  # log(2) / 2
     tensor(0.3466)
@@ -153,6 +154,7 @@ def reinforce_loss(
     Args:
         losses: The task loss at the sampled round, one a row; or that of every round.
         index: The round drawn for each row from the exit mass q, as `sample_exit` draws it.
+            Compiled code clamps one that is out of range.
         baseline: The reward to expect, so a negative number for a positive loss. A float, or a
             tensor with one a row. The other arguments are those of `expected_loss`.
 

@@ -47,7 +47,8 @@ def progressive_loss(
     """(1 - alpha) * the loss after `max_rounds` rounds + alpha * the loss after a random restart.
 
     The restart detaches the state after n rounds, for n uniform on 0..max_rounds - 1, and runs k
-    more, for k uniform on 1..max_rounds - n. It takes that state from the full unroll.
+    more, for k uniform on 1..max_rounds - n. It takes that state from the full unroll. The draws
+    are made in Python, so compile `step` and not this call.
 
     Args:
         step: `step(state, round_index)` gives the next state, and must not change its argument.

@@ -295,6 +295,10 @@ def halt(
     With a[t] the chance of stopping at round t once there: reach[t] = prod(1 - a[:t]),
     mass = a * reach, cdf = cumsum(mass) and expected_rounds = sum(reach).
 
+    Results are float32, or float64 for float64, and gradients have their input's dtype. A true
+    derivative that is infinite, as that of log(mass) at a mass of 0, is given as 0. An ignored
+    gate may be NaN. The gates are copied only if their rows are not evenly spaced.
+
     Args:
         probs: The gates as probabilities, [..., rounds].
         logits: The gates before their sigmoid. Give this or `probs`.
@@ -303,10 +307,10 @@ def halt(
         act_eps: Adds `act_weights`, `act_index` and `act_remainder`, as `act` gives them.
         tail: What `mass` and `cdf` do with the mass that is left at the last round. "force" exits
             it there and ignores that gate, "renormalize" rescales the rest, and "drop" leaves it
-            out. Everything else is always forced.
-        min_rounds: Gates before this round are ignored.
+            out. Everything else is always forced, as is a row with no mass to rescale.
+        min_rounds: Gates before this round are ignored. It may not exceed the number of rounds.
         max_rounds: Makes this round the last, even before `min_rounds`. An int, or an integer
-            tensor with one budget a row.
+            tensor with one budget a row. A budget past the last round changes nothing.
         dim: The rounds axis. The results keep it there.
         validate: On CUDA, waits for the device so that a value out of range raises, as it always
             does on the CPU. Otherwise such a value acts as NaN.
@@ -376,6 +380,11 @@ def threshold_exit(
     `threshold` is in (0, 1]: a number, or a tensor with one a row. At 1, only a probability of
     exactly 1 or a logit of +inf ends a row early. The other arguments are those of `halt`.
 
+    The test is on the surviving mass, which keeps its precision near 1. A tie as typed counts as
+    reached: with `probs`, round n passes if it has mass and its survival is at most
+    1 - threshold + n * machine epsilon. ACT's sum has the same slack. In float32 that can move an
+    exit by a few rounds among hundreds, at thresholds above 0.999. Logits have no slack.
+
     >>> gates = torch.tensor([0.2, 0.5, 0.75, 1.0])
     >>> [threshold_exit(probs=gates, threshold=t).item() for t in (0.2, 0.6, 0.8, 0.95)]
     [0, 1, 2, 3]
@@ -400,6 +409,9 @@ def sample_exit(
 
     `uniform` gives the draws, one in [0, 1) a row. Otherwise they come from `generator`, or from
     torch's default one. The other arguments are those of `halt`.
+
+    A round with no mass is never drawn. DTensors get the draws of a single process when all ranks
+    have one seed, and ranks that hold copies of a row agree on it whatever their seeds.
 
     >>> gates = torch.tensor([0.2, 0.5, 0.75, 1.0]).expand(3, 4)
     >>> sample_exit(probs=gates, uniform=torch.tensor([0.1, 0.5, 0.95]))

@@ -1,6 +1,9 @@
 """Runs a function of rows on DTensors: each rank works on its own rows, with no communication.
 
 Every step here can be differentiated, so the backward ops see plain tensors and need no rules.
+
+Inputs move to the first one's split of rows, and a plain tensor beside DTensors stands for the
+whole. If the first is plain, all must be. The reference and `torch.ops.fastexit` take no DTensors.
 """
 
 from collections.abc import Callable, Collection

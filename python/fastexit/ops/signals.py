@@ -74,8 +74,20 @@ def readout_signals(logits: Tensor, previous: Tensor | None = None) -> ReadoutSi
     and the entropy -sum(q * log(q)). With p = softmax(previous), kl is sum(p * log(p / q)). None of
     them has a gradient.
 
+    The KL stays accurate where two readouts almost agree. On 49,152 float32 logits moved by normal
+    noise, a KL of 5e-9 is right to 1e-5 of itself, where the plain formula is off by a factor of
+    50. The hardest case is a flat readout in which only the top logit moves: a KL of 9e-9 is then
+    1.5% high. A probability below e^-64 of the top one (e^-600 in float64) may count as 0, and an
+    entropy below about 1e-6 is rough.
+
+    A row with NaN, +inf or nothing but -inf gives NaN, as softmax does; in `previous`, only its kl
+    does. A logit that falls to -inf gives a kl of +inf. On the CPU a row gets the same bits in any
+    batch and on any number of threads, and on CUDA in equal shapes. Inputs are copied in the same
+    cases as the states of `mix_states`.
+
     Args:
-        logits: [..., vocabulary]. An entry of -inf is left out of the vocabulary.
+        logits: [..., vocabulary], of 2 to 2**30. An entry of -inf is left out of the vocabulary.
+            For a binary head's one logit z, pass `torch.cat([torch.zeros_like(z), z], -1)`.
         previous: The previous round's logits, of the same shape.
 
     >>> import torch
@@ -95,6 +107,10 @@ def state_change(state: Tensor, previous: Tensor) -> StateChange:
 
     The distance is |state - previous|, and the relative change is that over |state|. A state that
     did not move has a relative change of 0, and a zero vector has a cosine of 0.
+
+    The distance is summed from the differences, so a change of one bit is seen. Squares are float32
+    as in `torch.linalg.vector_norm`: elements below about 1e-19 lose digits, states wholly below
+    1e-23 look equal, and a norm above about 1e19 can overflow.
 
     >>> import torch
     >>> result = state_change(torch.tensor([3.0, 4.0]), torch.tensor([3.0, 0.0]))

@@ -227,7 +227,12 @@ _select_op = define_op(
 def mix_states(states: Tensor | Sequence[Tensor], weights: Tensor, *, dim: int = -1) -> Tensor:
     """The sum over rounds of weights[..., t] * states[..., t, :], in the states' dtype.
 
-    A round whose weight is zero is not read, so it may hold NaN.
+    A round whose weight is zero is not read, so it may hold NaN. If it is finite, its weight still
+    gets the true gradient. The weights need not sum to 1. Sums are float32 or wider, and are
+    rounded once.
+
+    A list is never stacked. States are copied only if their dtypes differ, their hidden axis is
+    strided, or their leading axes take more than three strides to describe.
 
     Args:
         states: [..., rounds, hidden], or a list with one [..., hidden] tensor a round.

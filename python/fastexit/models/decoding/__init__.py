@@ -1,1 +1,1 @@
-"""The engine behind `LoopedDecoder.generate`. docs/architecture.md describes a pass."""
+"""The engine behind `LoopedDecoder.generate`. docs/contributing.md describes a pass."""
