@@ -5,6 +5,7 @@ from functools import partial
 import fastexit as fx
 import pytest
 import torch
+from fastexit.ops.build import HAS_BFLOAT16_PRODUCTS
 from fastexit.ops.head_chunks import cross_entropy_in_place, empty_operand
 
 from benchmarks.contenders import contenders
@@ -19,11 +20,7 @@ TURNS = 3
 
 def is_emulated(dtype, device):
     """Such a CPU takes 4 to 200 times as long for a product, which hides all other work."""
-    return (
-        dtype != "float32"
-        and device == "cpu"
-        and not torch.cpu.get_capabilities().get("avx512_bf16")
-    )
+    return dtype != "float32" and device == "cpu" and not HAS_BFLOAT16_PRODUCTS
 
 
 def make_job(tokens, dtype, device):

@@ -148,6 +148,7 @@ PYBIND11_MODULE(_native, module) {
   module.def("instruction_sets", instruction_sets);
   module.def("instruction_set", [] { return kBackendNames[int(instruction_set.load())]; });
   module.def("set_instruction_set", set_instruction_set);
+  module.attr("has_bfloat16_products") = cpu::has_bfloat16_products();
   module.def("launches", launches);
   module.def("cuda_problem", cuda_problem);
   module.def("prefer_huge_pages", [](uintptr_t data, size_t bytes) {

@@ -20,6 +20,14 @@ Isa best_instruction_set() {
   return Isa::kBaseline;
 }
 
+bool has_bfloat16_products() {
+#ifdef FASTEXIT_X86_VARIANTS
+  return __builtin_cpu_supports("avx512bf16");
+#else
+  return false;
+#endif
+}
+
 void prefer_huge_pages([[maybe_unused]] void* data, [[maybe_unused]] size_t bytes) {
 #ifdef MADV_HUGEPAGE
   constexpr uintptr_t kHugePage = 2 << 20;

@@ -14,6 +14,7 @@ class Kernels(Protocol):
 compiler: str
 cuda_architectures: str
 cuda_version: str | None
+has_bfloat16_products: bool
 max_rounds: int
 openmp: bool
 version: str

@@ -9,15 +9,13 @@ from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
 from fastexit.models.config import DecoderConfig
-from fastexit.ops.build import build_info
+from fastexit.ops.build import HAS_BFLOAT16_PRODUCTS, build_info
 from fastexit.ops.decode import decode_linear
 
-# By instruction set. Beyond these torch's own product is quicker; beside AVX-512 it may have matrix
-# instructions for the half types.
-_MOST_ROWS = {
-    "avx2": {torch.float32: 64, torch.bfloat16: 256, torch.float16: 256},
-    "avx512": {torch.float32: 32, torch.bfloat16: 16, torch.float16: 16},
-}
+# Beyond so many rows torch's own product is quicker. In the half types that takes very many, unless
+# the processor has instructions for them.
+_MOST_FLOAT32_ROWS = {"avx2": 64, "avx512": 32}
+_MOST_HALF_ROWS = 16 if HAS_BFLOAT16_PRODUCTS else 256
 # A smaller weight stays in the processor's caches, and the detour costs more than it saves.
 LEAST_WEIGHTS = 2**18
 
@@ -59,7 +57,8 @@ def kernel_rows(config: DecoderConfig, like: Tensor) -> int:
     is_large = config.hidden_size * config.mlp_size >= LEAST_WEIGHTS
     if not (is_large and like.is_cpu) or torch.is_autocast_enabled("cpu"):
         return 0
-    return _MOST_ROWS.get(build_info().instruction_set, {}).get(like.dtype, 0)
+    most = _MOST_FLOAT32_ROWS.get(build_info().instruction_set, 0)
+    return {4: most, 2: most and _MOST_HALF_ROWS}.get(like.element_size(), 0)
 
 
 def few_row_products(config: DecoderConfig, like: Tensor) -> AbstractContextManager[object]:
