@@ -29,7 +29,7 @@ def held_out_prompts(batch: int, length: int) -> torch.Tensor:
 
 @torch.no_grad()
 def padded(small: LoopedDecoder, layers: int, dtype: torch.dtype, device: str) -> LoopedDecoder:
-    """The same function in Ouro-1.4B's layer shape, with as large a share of weights in the readout.
+    """The same function in Ouro-1.4B's layer shape, with the same share of weights in the readout.
 
     Added features, heads and layers are zeros. The vocabulary is repeated, so read a token modulo
     the small model's size.

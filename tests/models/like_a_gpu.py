@@ -1,4 +1,4 @@
-"""Decodes on the CPU by the route of a GPU: fixed shapes, torch's attention, and replayed graphs."""
+"""Decodes on the CPU by a GPU's route: fixed shapes, torch's attention, and replayed graphs."""
 
 from contextlib import contextmanager, nullcontext
 

@@ -99,7 +99,7 @@ def test_sampled_pairs_of_tokens_follow_the_model():
 
 
 def model_that_guesses(is_right, size=16):
-    """Its layers do nothing. A final norm of -1 flips the state, so no two rounds in a row agree."""
+    """Its layers do nothing. A final norm of -1 flips the state, so successive rounds disagree."""
     config = DecoderConfig(
         vocab_size=50, hidden_size=size, mlp_size=size, layers=1, heads=2, rounds=4
     )

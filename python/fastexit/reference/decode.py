@@ -31,10 +31,11 @@ def decode_attention(
         copies = entry[:, None].expand(*targets.shape, head_dim).reshape(-1, head_dim)
         stored.view(-1, head_dim).index_copy_(0, targets.flatten(), copies)
         seen.append(stored.flatten(0, 1)[planes, :, :length])
-    # All that share a head of the keys go on the query axis: with a mask, `enable_gqa` is not fused.
+    # All that share a key head go on the query axis: with a mask, `enable_gqa` is not fused.
     count, group = seen[0].shape[0], query.shape[1] // heads
     sharing = rows // count
     query = query.reshape(count, sharing, heads, group, head_dim).transpose(1, 2).flatten(2, 3)
     mask = mask.view(count, 1, sharing, 1, length).expand(-1, -1, -1, group, -1).flatten(2, 3)
-    read = scaled_dot_product_attention(query, seen[0], seen[1], mask)
-    return read.unflatten(2, (sharing, group)).transpose(1, 2).reshape(rows, -1, head_dim)
+    read: Tensor = scaled_dot_product_attention(query, seen[0], seen[1], mask)
+    read = read.unflatten(2, (sharing, group))
+    return read.transpose(1, 2).reshape(rows, -1, head_dim)

@@ -29,9 +29,9 @@ class LaneAttention:
         keys, values = self.layers[layer]
         if key is None or value is None:  # Then there are no targets.
             key = value = query[:, : keys.shape[2]]
-        entries = (x.to(keys.dtype) for x in (query, key, value))
+        query, key, value = (x.to(keys.dtype) for x in (query, key, value))
         attend = decode_attention if self.has_kernel else reference.decode_attention
-        read: Tensor = attend(*entries, keys, values, self.targets, self.planes, self.mask)
+        read: Tensor = attend(query, key, value, keys, values, self.targets, self.planes, self.mask)
         return read
 
 
@@ -64,7 +64,7 @@ class LaneCache:
         has_every_lane: bool,
         common_round: int | None,
     ) -> LaneAttention:
-        """`length` covers every position. `common_round` is that of all lanes, if they share one."""
+        """`length` covers every position. `common_round` is given if all lanes share it."""
         rows = lanes // self._width
         writes, slots, needs_entries = is_live, rounds, True
         if self.rule == "share_first":

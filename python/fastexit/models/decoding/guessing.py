@@ -75,7 +75,8 @@ class Account:
     """Guesses go on while they have saved more than they have cost, give or take an allowance."""
 
     def __init__(self, costs: Costs, batch: int, length: int, new: int) -> None:
-        self._costs, self._settled = costs, None
+        self._costs = costs
+        self._settled: int | None = None
         self._most = _ADVANCE_TOKENS * costs.rounds * costs.plain_pass(batch, length) * _ALLOWANCE
         self._balance = self._most * min(new / _ADVANCE_TOKENS, 1)
         self._round_value = 0.0

@@ -21,7 +21,7 @@ class Verdict(NamedTuple):
 
     memory: list[Tensor]
     is_final: Tensor
-    index: Tensor
+    round: Tensor
     """The round whose readout chooses, as things stand."""
     state: Tensor
     """That round's."""
@@ -135,6 +135,6 @@ def judge_rounds(judge: Judge, states: list[Tensor]) -> tuple[Tensor, Tensor]:
     for now, state in enumerate(states):
         verdict = judge(memory, state, states[max(now - 1, 0)], torch.full_like(draws, now))
         chosen = torch.where(is_open[:, None], verdict.state, chosen)
-        index = torch.where(is_open, verdict.index, index)
+        index = torch.where(is_open, verdict.round, index)
         memory, is_open = verdict.memory, is_open & ~verdict.is_final
     return chosen, index

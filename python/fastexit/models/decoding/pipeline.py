@@ -157,7 +157,7 @@ class Pipeline:
         exits = judged.put(lanes.is_open, verdict.is_final)
         changed = choice != lanes.choice
         self._store(self.tokens, lanes, changed, choice)
-        self._store(self.index, lanes, exits, judged.put(lanes.round, verdict.index))
+        self._store(self.index, lanes, exits, judged.put(lanes.round, verdict.round))
 
         newest = self._first_place(lanes, changed)
         self.started.clamp_(max=newest + 1)
