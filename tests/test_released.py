@@ -10,6 +10,7 @@ from safetensors.torch import load_file
 from torch.testing import assert_close
 
 from tests import signatures
+from tests.models.by_hand import trained_model
 from tests.released import CONFIG, EVERY_LIVE_POLICY, RELEASED, answers
 
 
@@ -75,3 +76,20 @@ def test_the_files_mean_what_they_meant():
         for each in (answers(RELEASED), stored("answers.json"))
     )
     assert_close(found, wanted, rtol=1e-9, atol=1e-12)
+
+
+class Schedule:
+    """A list takes an int, or the round of a single row."""
+
+    needs = ("confidence",)
+
+    def start(self, rows, device=None):
+        return ()
+
+    def step(self, memory, signals, round_index):
+        return memory, signals.confidence > [0.9, 0.6, 0.4, 0][round_index]
+
+
+def test_a_policy_written_for_one_sequence_generates():
+    made = trained_model().generate(torch.tensor([list(b"The value of a ")]), 8, policy=Schedule())
+    assert made.index.tolist() == [[3, 2, 3, 2, 2, 1, 1, 1]]

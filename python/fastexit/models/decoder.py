@@ -340,7 +340,7 @@ class LoopedDecoder(nn.Module):
             temperature: 0 is greedy. Above it, tokens are drawn with `generator` from the `top_k`
                 likeliest, cut to the fewest whose chances sum to `top_p`.
             speculate: True overlaps the rounds of successive tokens, which changes the time and
-                not the tokens. Default: where that pays.
+                not the tokens. Default: where that pays, unless the policy is your own.
             streamer: As in transformers: `put` gets the prompt, then each column of tokens once it
                 is final, and `end` is called last.
             compile: True runs the passes through `torch.compile`. On CUDA they are replayed as

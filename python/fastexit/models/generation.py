@@ -107,7 +107,8 @@ class Decoding:
         costs = Costs(self.config, embedded, self.sample, self.rounds)
         overlaps = self.speculate
         if overlaps is None:
-            overlaps = costs.overlap_can_pay(batch, longest)
+            # A user's own policy may count on one row a sequence, and on seeing no guess.
+            overlaps = _is_built_in(self.policy) and costs.overlap_can_pay(batch, longest)
         self._width = self.rounds if overlaps else 1
         self._account = None
         if self.speculate is None and self._width > 1 and not self._keeps_shapes:
