@@ -47,6 +47,10 @@ def test_what_is_not_captured(options):
         ids.max().item()
 
 
+class OwnThreshold(policies.CdfThreshold):
+    pass
+
+
 @pytest.fixture
 def traced(monkeypatch):
     """The graphs that torch.compile is given."""
@@ -70,8 +74,9 @@ def traced(monkeypatch):
         {"policy": policies.AnyOf(GATE, policies.KlBelow(0.1)), "cache_rule": "skip"},
         {"policy": policies.Patience(1), "speculate": False},
         {"policy": policies.MostLikelyExit(), "cache_rule": "full"},
+        {"policy": OwnThreshold(0.6), "cache_rule": "full"},
     ],
-    ids=["sampled", "skip", "one lane", "hindsight"],
+    ids=["sampled", "skip", "one lane", "hindsight", "own"],
 )
 def test_one_graph_serves_every_token_and_later_calls(traced, options):
     model = tiny_model()

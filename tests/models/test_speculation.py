@@ -83,6 +83,23 @@ def test_draws_belong_to_their_place(device, rule, cut):
     assert not sample(True, seed=1).tokens.equal(plain.tokens)
 
 
+class OwnSampled(policies.Sampled):
+    """Not built in, and random in its `start`."""
+
+
+@pytest.mark.parametrize("route", [nullcontext, like_a_gpu])
+def test_the_draws_of_a_users_policy_belong_to_their_place(route):
+    def generate(kind, speculate):
+        policy = kind(generator=torch.manual_seed(0))
+        options = {"policy": policy, "cache_rule": "full", "speculate": speculate}
+        return trained_model().generate(PROMPT.expand(2, -1), 12, **options)
+
+    with route():
+        made, expected = generate(OwnSampled, True), generate(policies.Sampled, False)
+    assert made.tokens.equal(expected.tokens) and made.index.equal(expected.index)
+    assert made.passes < expected.passes / 2
+
+
 def test_sampled_pairs_of_tokens_follow_the_model():
     config = DecoderConfig(vocab_size=3, hidden_size=8, mlp_size=8, layers=1, heads=1, rounds=3)
     model, count = LoopedDecoder(config).double(), 6000

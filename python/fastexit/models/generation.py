@@ -124,6 +124,8 @@ class Decoding:
         if self.rule == "full" and judges.needs_every_round(self.policy):
             return judges.HindsightJudge(self.rounds, self.policy, self.observe, like)
         tokens = self.new * len(self._lengths)
+        if self.rule == "full" and not _is_built_in(self.policy):
+            return judges.RetracingJudge(self.rounds, self.policy, self.observe, like, tokens)
         return judges.LiveJudge(self.rounds, self.policy, self.observe, like, tokens)
 
     def _prefill(self, prompt: PackedTokens, embedded: Tensor, exits_in_prompt: bool) -> Pipeline:

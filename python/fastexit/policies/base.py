@@ -1,7 +1,7 @@
 """The protocol of a stopping policy, and what the built-in ones share."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Collection
+from collections.abc import Callable, Collection
 from dataclasses import dataclass, field, fields
 from typing import Any
 
@@ -70,6 +70,9 @@ class Policy(ABC):
 
     def decide(self, signals: Signals) -> Tensor:
         """The index [...] at which that loop would exit, for recorded signals [..., rounds]."""
+        return self._decide_from(signals, self.start)
+
+    def _decide_from(self, signals: Signals, start: Callable[[int, Device], Any]) -> Tensor:
         like = recorded_like(signals)
         reader = self.inner if isinstance(self, Adapter) else self
         check_needs(signals, self.needs, reader)
@@ -80,7 +83,7 @@ class Policy(ABC):
         fields = {name: x.reshape(rows, rounds) for name, x in present(signals).items()}
         flat = with_fields(signals, fields)
         index = torch.full((rows,), rounds - 1, device=like.device)
-        memory = self.start(rows, like.device)
+        memory = start(rows, like.device)
         for round_index in range(rounds - 1):
             memory, stop = self.step(memory, flat[:, round_index], round_index)
             if not isinstance(stop, Tensor) or stop.dtype != torch.bool or stop.shape != (rows,):

@@ -9,6 +9,7 @@ from fastexit._core.signals import Signals, present
 from fastexit.models.decoding.rows import along_rows
 from fastexit.models.observer import Observer
 from fastexit.policies.base import Policy
+from fastexit.policies.combinations import AnyOf
 from fastexit.policies.hindsight import Hindsight
 from fastexit.runtime.layout import Layout, check_like, check_rows
 from fastexit.runtime.rounds import check_stop
@@ -73,28 +74,36 @@ class _Observing(Judge):
         return signals, logits, kept, memory[len(kept) :]
 
 
-class LiveJudge(_Observing):
-    """Each token's first memory is made ahead, so that one that starts again draws the same."""
+class _FirstMemory:
+    """Each token's is made ahead, so that one that starts again draws the same."""
 
+    def __init__(self, policy: Policy, tokens: int, device: torch.device) -> None:
+        first = policy.start(tokens, device)
+        self.layout = Layout(_MEMORY, first)
+        self._tensors = self.layout.tensors(first)
+        check_rows(_MEMORY, self._tensors, tokens, device)
+
+    def of(self, draws: Tensor) -> list[Tensor]:
+        return [x.index_select(0, draws) for x in self._tensors]
+
+
+class LiveJudge(_Observing):
     def __init__(
         self, rounds: int, policy: Policy, observe: Observer, like: Tensor, tokens: int
     ) -> None:
         super().__init__(rounds, policy, observe, like)
-        first = policy.start(tokens, like.device)
-        self._layout = Layout(_MEMORY, first)
-        self._first = self._layout.tensors(first)
-        check_rows(_MEMORY, self._first, tokens, like.device)
+        self._first = _FirstMemory(policy, tokens, like.device)
 
     def start(self, draws: Tensor) -> list[Tensor]:
-        return [*super().start(draws), *(x.index_select(0, draws) for x in self._first)]
+        return [*super().start(draws), *self._first.of(draws)]
 
     def __call__(
         self, memory: list[Tensor], state: Tensor, previous: Tensor, rounds: Tensor
     ) -> Verdict:
         signals, logits, kept, own = self._signals(memory, state, previous, rounds)
-        stepped, stop = self._policy.step(self._layout.build(own), signals, rounds)
+        stepped, stop = self._policy.step(self._first.layout.build(own), signals, rounds)
         check_stop(stop, len(rounds))
-        check_like(_MEMORY, found := self._layout.tensors(stepped), own)
+        check_like(_MEMORY, found := self._first.layout.tensors(stepped), own)
         return Verdict([*kept, *found], stop | (rounds == self._last), rounds, state, logits)
 
 
@@ -110,19 +119,41 @@ class HindsightJudge(_Observing):
     def __call__(
         self, memory: list[Tensor], state: Tensor, previous: Tensor, rounds: Tensor
     ) -> Verdict:
-        signals, _, kept, histories = self._signals(memory, state, previous, rounds)
+        signals, _, kept, rest = self._signals(memory, state, previous, rounds)
         found, is_new = present(signals), self._every_round >= rounds[:, None]
+        histories, own = rest[: 1 + len(found)], rest[1 + len(found) :]
         states, *seen = (
             torch.where(along_rows(is_new, old), new[:, None], old)
             for old, new in zip(histories, (state, *found.values()), strict=True)
         )
-        index = self._policy.decide(Signals(**dict(zip(found, seen, strict=True)))).minimum(rounds)
+        index = self._decide(Signals(**dict(zip(found, seen, strict=True))), own).minimum(rounds)
         chosen = states.gather(1, index[:, None, None].expand(-1, 1, state.shape[1]))[:, 0]
-        return Verdict([*kept, states, *seen], rounds == self._last, index, chosen)
+        return Verdict([*kept, states, *seen, *own], rounds == self._last, index, chosen)
+
+    def _decide(self, signals: Signals, own: list[Tensor]) -> Tensor:
+        return self._policy.decide(signals)
+
+
+class RetracingJudge(HindsightJudge):
+    """Steps a policy as `decide` does, with an int for the round and no demand on later memory."""
+
+    def __init__(
+        self, rounds: int, policy: Policy, observe: Observer, like: Tensor, tokens: int
+    ) -> None:
+        super().__init__(rounds, policy, observe, like)
+        self._first = _FirstMemory(policy, tokens, like.device)
+
+    def start(self, draws: Tensor) -> list[Tensor]:
+        return [*super().start(draws), *self._first.of(draws)]
+
+    def _decide(self, signals: Signals, own: list[Tensor]) -> Tensor:
+        return self._policy._decide_from(signals, lambda *_: self._first.layout.build(own))
 
 
 def needs_every_round(policy: Policy) -> bool:
     """Where every round runs anyway, a user's own `decide` has the last word."""
+    if isinstance(policy, AnyOf) and any(map(needs_every_round, policy.policies)):
+        return True
     is_own = not type(policy).decide.__module__.startswith("fastexit.")
     return is_own or isinstance(policy, Hindsight)
 
