@@ -92,6 +92,14 @@ def test_one_graph_serves_every_token_and_later_calls(traced, options):
     assert len(traced) == 1
 
 
+def test_more_settings_than_torch_would_compile(traced):
+    model, ids = tiny_model(), torch.randint(64, (2, 3))
+    with torch.compiler.config.patch(recompile_limit=1):
+        for threshold in (0.5, 0.6):
+            model.generate(ids, 3, policy=policies.CdfThreshold(threshold), compile=True)
+        assert len(traced) == 2 and torch.compiler.config.recompile_limit == 1
+
+
 @pytest.mark.slow
 def test_inductor_gives_the_same_tokens(device):
     model, ids = tiny_model(device), torch.randint(64, (2, 3), device=device)

@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cache, partial
-from typing import NamedTuple, Protocol
+from typing import Any, NamedTuple, Protocol
 
 import torch
 from torch import Tensor
@@ -77,6 +77,13 @@ def _is_built_in(policy: Policy | None) -> bool:
 def _compiled_pass() -> Callable[..., None]:
     """Dynamic, so that other lengths and later calls share it."""
     return torch.compile(Pipeline.advance, fullgraph=True, dynamic=True)
+
+
+def _advance_compiled(pipeline: Pipeline, *key: object) -> None:
+    """Every model and policy in a process adds a graph, and by default torch raises at the ninth."""
+    config: Any = torch.compiler.config
+    with config.patch(recompile_limit=config.accumulated_recompile_limit):
+        _compiled_pass()(pipeline, *key)
 
 
 @dataclass(kw_only=True)
@@ -161,7 +168,7 @@ class Decoding:
     def _decode(self, like: Tensor) -> None:
         advance: Callable[..., None] = self._pipeline.advance
         if self.compile:
-            advance = partial(_compiled_pass(), self._pipeline)
+            advance = partial(_advance_compiled, self._pipeline)
         # A user's own policy may read values on the host, which no graph can.
         may_replay = _is_built_in(self.policy) if self.compile is None else self.compile
         if may_replay and _has_graphs(like):
