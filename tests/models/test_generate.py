@@ -137,6 +137,7 @@ def test_hindsight_needs_every_round(policy, speculate):
         ({"temperature": -1}, ValueError, "temperature"),
         ({"top_k": 5}, ValueError, "need a temperature"),
         ({"temperature": 1, "top_p": 0}, ValueError, "top_p"),
+        ({"temperature": 1, "generator": 0}, TypeError, "generator must be a torch.Generator"),
         ({"speculate": "auto"}, TypeError, "speculate must be True, False or None"),
         ({"compile": 1}, TypeError, "compile must be True, False or None"),
         ({"streamer": print}, TypeError, "streamer must have put and end"),

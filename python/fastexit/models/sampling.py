@@ -38,6 +38,10 @@ class Sampler:
         self.top_k = None if top_k is None else as_count("top_k", top_k)
         if not temperature and (top_k is not None or top_p < 1):
             raise ValueError("top_k and top_p need a temperature above 0, since 0 is greedy")
+        if temperature and not isinstance(generator, torch.Generator | None):
+            raise TypeError(
+                f"generator must be a torch.Generator or None, got {type(generator).__name__}"
+            )
 
     def seed(self, draws: int, device: torch.device) -> None:
         """Fixes the noise of so many draws. This is the only use of the generator."""
