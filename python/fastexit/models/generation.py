@@ -80,7 +80,7 @@ def _compiled_pass() -> Callable[..., None]:
 
 
 def _advance_compiled(pipeline: Pipeline, *key: object) -> None:
-    """Every model and policy in a process adds a graph, and by default torch raises at the ninth."""
+    """Each model and policy adds a graph, and by default torch raises at a process's ninth."""
     config: Any = torch.compiler.config
     with config.patch(recompile_limit=config.accumulated_recompile_limit):
         _compiled_pass()(pipeline, *key)
