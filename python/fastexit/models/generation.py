@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cache, partial
-from typing import NamedTuple, Protocol
+from typing import Any, NamedTuple, Protocol
 
 import torch
 from torch import Tensor
@@ -79,6 +79,13 @@ def _compiled_pass() -> Callable[..., None]:
     return torch.compile(Pipeline.advance, fullgraph=True, dynamic=True)
 
 
+def _advance_compiled(pipeline: Pipeline, *key: object) -> None:
+    """Each model and policy adds a graph, and by default torch raises at a process's ninth."""
+    config: Any = torch.compiler.config
+    with config.patch(recompile_limit=config.accumulated_recompile_limit):
+        _compiled_pass()(pipeline, *key)
+
+
 @dataclass(kw_only=True)
 class Decoding:
     """One call of `generate`, whose docstring explains the settings."""
@@ -107,7 +114,8 @@ class Decoding:
         costs = Costs(self.config, embedded, self.sample, self.rounds)
         overlaps = self.speculate
         if overlaps is None:
-            overlaps = costs.overlap_can_pay(batch, longest)
+            # A user's own policy may count on one row a sequence, and on seeing no guess.
+            overlaps = _is_built_in(self.policy) and costs.overlap_can_pay(batch, longest)
         self._width = self.rounds if overlaps else 1
         self._account = None
         if self.speculate is None and self._width > 1 and not self._keeps_shapes:
@@ -123,6 +131,8 @@ class Decoding:
         if self.rule == "full" and judges.needs_every_round(self.policy):
             return judges.HindsightJudge(self.rounds, self.policy, self.observe, like)
         tokens = self.new * len(self._lengths)
+        if self.rule == "full" and not _is_built_in(self.policy):
+            return judges.RetracingJudge(self.rounds, self.policy, self.observe, like, tokens)
         return judges.LiveJudge(self.rounds, self.policy, self.observe, like, tokens)
 
     def _prefill(self, prompt: PackedTokens, embedded: Tensor, exits_in_prompt: bool) -> Pipeline:
@@ -158,7 +168,7 @@ class Decoding:
     def _decode(self, like: Tensor) -> None:
         advance: Callable[..., None] = self._pipeline.advance
         if self.compile:
-            advance = partial(_compiled_pass(), self._pipeline)
+            advance = partial(_advance_compiled, self._pipeline)
         # A user's own policy may read values on the host, which no graph can.
         may_replay = _is_built_in(self.policy) if self.compile is None else self.compile
         if may_replay and _has_graphs(like):
