@@ -8,6 +8,7 @@ import torch
 from fastexit.models import LoopedDecoder
 from safetensors.torch import load_file
 from torch.testing import assert_close
+from torch.utils._pytree import tree_map
 
 from tests import signatures
 from tests.models.by_hand import trained_model
@@ -122,3 +123,12 @@ def test_where_every_round_runs_a_policy_needs_only_to_decide(policy, speculate)
     assert made.index.equal(run.index[:, -9:-1])
     answers = run.signals.answer[:, -9:-1].gather(2, made.index[..., None])
     assert made.tokens[:, -8:].equal(answers[..., 0])
+
+
+def test_a_map_over_a_generation_meets_only_tensors():
+    config = fx.models.DecoderConfig(
+        vocab_size=20, hidden_size=8, mlp_size=8, layers=1, heads=2, rounds=2
+    )
+    made = fx.models.LoopedDecoder(config).generate(torch.tensor([[1, 2]]), 3)
+    moved = tree_map(lambda x: x.int(), made)
+    assert moved.tokens.equal(made.tokens.int()) and moved.passes == made.passes > 0

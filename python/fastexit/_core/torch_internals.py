@@ -10,9 +10,15 @@ from torch.overrides import has_torch_function_unary
 
 # torch has no public pytrees. Only these know the types that users register with torch, so they
 # have no stand-in.
-from torch.utils._pytree import tree_flatten, tree_leaves, tree_map, tree_map_only
+from torch.utils._pytree import (
+    register_pytree_node,
+    tree_flatten,
+    tree_leaves,
+    tree_map,
+    tree_map_only,
+)
 
-__all__ = ["tree_flatten", "tree_leaves", "tree_map", "tree_map_only"]
+__all__ = ["register_pytree_node", "tree_flatten", "tree_leaves", "tree_map", "tree_map_only"]
 
 # (shape, strides, dtype) -> tensor
 Empty = Callable[[tuple[int, ...], tuple[int, ...], torch.dtype], Tensor]

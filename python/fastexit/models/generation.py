@@ -8,7 +8,7 @@ from typing import Any, NamedTuple, Protocol
 import torch
 from torch import Tensor
 
-from fastexit._core.results import pytree
+from fastexit._core.torch_internals import register_pytree_node
 from fastexit.models.config import DecoderConfig
 from fastexit.models.decoding import judges
 from fastexit.models.decoding.attention import LaneCache
@@ -30,7 +30,6 @@ _PASSES_BETWEEN_LOOKS = 8
 _SHORTEST_KEYS = 128
 
 
-@pytree
 @dataclass(frozen=True, eq=False)
 class Generation:
     """The result of `LoopedDecoder.generate`."""
@@ -41,6 +40,14 @@ class Generation:
     """[batch, max_new_tokens]: the round whose readout chose each token, or -1 after the end."""
     passes: int = 0
     """Trips through the layers after the prompt. A batch's trip counts once."""
+
+
+# The count is no leaf, so that a map over the result meets only tensors.
+register_pytree_node(
+    Generation,
+    lambda made: ([made.tokens, made.index], made.passes),
+    lambda leaves, passes: Generation(*leaves, passes=passes),  # type: ignore[misc]
+)
 
 
 class Streamer(Protocol):
