@@ -30,6 +30,19 @@ def test_a_compiled_step_gathers_them():
     assert signals.confidence.tolist() == [0.5] * 3 and signals.score.tolist() == [0] * 3
 
 
+@pytest.mark.parametrize("dtype", [torch.bool, torch.int64, torch.bfloat16], ids=str)
+def test_a_score_may_start_in_the_second_round(dtype):
+    def step(scores, round_index):
+        return scores, fx.Signals(score=scores[:, round_index] if round_index else None)
+
+    scores, policy = torch.tensor([[1, 1, 0, 0], [1, 0, 1, 0]], dtype=dtype), p.ScoreAtLeast(1)
+    recorded = fx.Signals.stack([step(scores, k)[1] for k in range(4)])
+    assert policy.decide(recorded).tolist() == [1, 2]
+    assert fx.run_adaptive(step, scores, policy, 4).index.tolist() == [1, 2]
+    with pytest.raises(ValueError, match="ScoreAtLeast needs score"):
+        fx.run_adaptive(lambda x, _: step(x, 0), scores, policy, 4)
+
+
 @dataclass(frozen=True, eq=False, kw_only=True)
 class WithVotes(fx.Signals):
     votes: torch.Tensor

@@ -88,7 +88,9 @@ class Signals:
             raise ValueError("rounds must hold the Signals of at least one round, got none")
         each = [_fields_of(part) for part in rounds]
         for name in each[-1].keys() & MAY_START_LATE - each[0].keys():
-            each[0][name] = torch.full_like(each[-1][name], torch.nan)
+            like = each[-1][name]  # A score may be an integer or a bool, which has no NaN.
+            dtype = like.dtype if like.is_floating_point() else torch.float32
+            each[0][name] = torch.full_like(like, torch.nan, dtype=dtype)
         for number, found in enumerate(each, 1):
             if found.keys() != each[-1].keys():
                 raise ValueError(

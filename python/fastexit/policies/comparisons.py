@@ -10,7 +10,7 @@ from torch import Tensor
 
 from fastexit._core.checks import INTEGER_DTYPES, check_dtype, result_dtype
 from fastexit._core.gates import Gates, check_gate_values
-from fastexit._core.signals import GATE, Signals, read, read_gate
+from fastexit._core.signals import GATE, Signals, check_signals, read, read_gate
 from fastexit.ops.gate_round import memory_dtype
 from fastexit.ops.sharding import is_dtensor
 from fastexit.policies.base import Adaptive, Device, check_one_round, first_exit, not_before
@@ -124,6 +124,8 @@ class MarginAtLeast(SignalThreshold):
 class ScoreAtLeast(SignalThreshold):
     """Stops when `score`, a signal of your own, is at least `threshold`.
 
+    A score that compares a round with the one before may be left out of the first.
+
     >>> ScoreAtLeast(-1).decide(Signals(score=torch.tensor([-7.0, -0.5, 3.0])))
     tensor(1)
     """
@@ -135,6 +137,15 @@ class ScoreAtLeast(SignalThreshold):
         if not score.is_floating_point() and score.dtype in (*INTEGER_DTYPES, torch.bool):
             return score.to(memory_dtype(score.device))  # A count of votes, or a verdict.
         return widened("score", score)
+
+    def start(self, rows: int, device: Device = None) -> Any:
+        return torch.zeros(rows, dtype=torch.bool, device=device)
+
+    def step(self, memory: Any, signals: Signals, round_index: int | Tensor) -> tuple[Any, Tensor]:
+        is_missing = check_signals(signals).score is None
+        if is_missing and not isinstance(round_index, Tensor) and round_index == 0:
+            return memory, torch.zeros_like(memory)
+        return super().step(memory, signals, round_index)
 
 
 @savable
