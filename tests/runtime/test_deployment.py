@@ -71,6 +71,15 @@ def test_a_compiled_step_may_use_the_round_index_as_a_constant():
     assert_close(*(fx.run_adaptive(f, x, policy, 3).state for f in (compiled, step)))
 
 
+def test_a_plain_round_index_may_name_a_layer():
+    def step(x, k):
+        return x * {"0": 2, "2": 5}.get(f"{k}", 1), fx.Signals()
+
+    compiled = torch.compile(step, backend="eager", fullgraph=True, dynamic=False)
+    x, policy = torch.ones(1), policies.FixedDepth(3)
+    assert fx.run_adaptive(lambda x, k: compiled(x, int(k)), x, policy, 3).state == 10
+
+
 def test_compiling_is_not_taken_for_exporting(monkeypatch):
     """A branch would sync with the host. The patch gives the answer of torch 2.10's dynamo."""
     # Dynamo learns torch's functions on first use, and must not take the patch for one of them.

@@ -88,7 +88,8 @@ def run_masked(rounds: Rounds, rows: int, device: torch.device, max_rounds: int)
     if obstacle is not None:
         warnings.warn(
             "the exported loop will run every round, even when all rows have exited, because "
-            f"torch.cond cannot take this step. Rid it of side effects. The cause: {obstacle}",
+            "torch.cond cannot take this step. Rid it of side effects, and clone any views of one "
+            f"tensor that it reads from outside the state. The cause: {obstacle}",
             stacklevel=3,
         )
     return rounds.result(results, index)
