@@ -129,6 +129,7 @@ GUARANTEE = {"max_loss_increase": 0.1, "confidence": 0.9}
         (GUARANTEE | {"loss_bounds": (0, inf)}, "must be finite"),
         (GUARANTEE | {"loss_bounds": (0, 3)}, "must lie within.*got 4"),
         (GUARANTEE | {"loss_bounds": (0, 5)}, "at least 114 rows, got 1"),
+        (GUARANTEE | {"loss_bounds": (0, 1e308)}, r"at least \d{16} rows, got 1"),
         ({"loss_bounds": (0, 5)}, "is for a guarantee"),
     ],
 )

@@ -175,3 +175,5 @@ def test_a_loop_of_ones_own_says_how_many_ran(device, tmp_path):
     assert fx.evaluate(p.FixedDepth(3), rows, mask=torch.tensor([0, 1])).oracle_accuracy == 1
     with pytest.raises(ValueError, match="from 1 to 3, an exit's index plus 1, got 0 at"):
         replace(rows, rounds_run=torch.tensor([0, 2]))
+    with pytest.raises(TypeError, match=r"rounds_run must have.*got torch\.bool"):
+        replace(rows, rounds_run=torch.tensor([True, True]))

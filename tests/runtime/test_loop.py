@@ -292,6 +292,7 @@ def test_a_state_that_changes_is_refused(change, message, shapes, grad):
         ({"group": True}, TypeError, "process group"),
         ({"shapes": "padded"}, ValueError, "list of batch sizes"),
         ({"shapes": 4}, ValueError, "list of batch sizes"),
+        ({"shapes": torch.tensor([4, 8]).numpy()}, ValueError, "list of batch sizes"),
         ({"shapes": [10**12]}, ValueError, "shapes must be at most 16777216"),
         ({"shapes": [1, 2]}, ValueError, "a size for 3 rows"),
         ({"max_idle": float("nan")}, ValueError, "max_idle"),

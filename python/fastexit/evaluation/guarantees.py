@@ -83,9 +83,8 @@ def _stakes(slack: Tensor, confidence: float, noun: str) -> list[float]:
     """Those that could win, by the sizes alone. `slack` is a draw's gain if nothing changes."""
     needed, stakes = -log1p(-confidence), [BOLDEST]
     if (best := float((BOLDEST * slack).log1p().sum())) < needed:
-        raise TooFewDraws(
-            f"that takes at least {ceil(needed / best * len(slack))} {noun}, got {len(slack)}"
-        )
+        gain = max(best / len(slack), 1e-15)  # A vast bound would overflow the count.
+        raise TooFewDraws(f"that takes at least {ceil(needed / gain)} {noun}, got {len(slack)}")
     # Below this, no spread that the bound allows would make a stake the best one.
     timid = sqrt(needed / len(slack)) / 2
     while (stake := stakes[-1] * STAKE_RATIO) >= timid:

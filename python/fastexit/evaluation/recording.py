@@ -102,7 +102,8 @@ class Recording:
             if name in ("correct", "loss"):
                 _check_per_round(name, values, like)
                 continue
-            dtypes = FLAG_DTYPES if name == "mask" else (*INTEGER_DTYPES, torch.bool)
+            special = {"mask": FLAG_DTYPES, "rounds_run": INTEGER_DTYPES}
+            dtypes = special.get(name, (*INTEGER_DTYPES, torch.bool))
             check_per_row(name, as_tensor(name, values), rows, like.device, dtypes)
             values = _as_flags(name, values) if name == "mask" else values.long()
             self._set(name, values.expand(rows))

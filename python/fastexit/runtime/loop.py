@@ -53,6 +53,7 @@ def run_adaptive(
     >>> run.state, run.index
     (tensor([0.5000, 4.0000, 0.7500]), tensor([0, 3, 1]))
     """
+    max_rounds, sizes = as_rounds("max_rounds", max_rounds), as_sizes(shapes)
     if shapes != "masked" and max_rounds != 1:
         refuse_export("run_adaptive with these shapes")
     if torch.compiler.is_dynamo_compiling() and shapes != "masked":
@@ -62,7 +63,6 @@ def run_adaptive(
             step, state, policy, max_rounds, mix, group, shapes=shapes, max_idle=max_idle
         )
     rounds = Rounds(step, policy, mix)
-    max_rounds, sizes = as_rounds("max_rounds", max_rounds), as_sizes(shapes)
     if not 0 <= as_float("max_idle", max_idle) <= 1:
         raise ValueError(f"max_idle must be in [0, 1], got {max_idle}")
     if group is not None and not isinstance(group, dist.ProcessGroup):
