@@ -1,7 +1,7 @@
 """Tests that a setting's risk on new data is within a demand, for Learn then Test.
 
 Each is valid at any sample size, and passes a setting that is too risky with a chance of at most
-1 - confidence.
+1 - confidence. With clusters, that takes the source to have none larger than those seen.
 """
 
 from math import ceil, log, log1p, sqrt
