@@ -27,6 +27,7 @@ from fastexit._core.head import (
 from fastexit._core.states import check_like
 from fastexit.ops.head_chunks import Gradients, empty_operand, fill_losses, fill_readout
 from fastexit.ops.launch import are_plain
+from fastexit.ops.registry import is_exporting_to_onnx
 from fastexit.reference import head as reference
 from fastexit.reference.loss import weighted
 
@@ -41,7 +42,7 @@ def _parameters(head: Head) -> list[Tensor]:
 def _wants_reference(tensors: list[Tensor]) -> bool:
     """vmap, jvp and their kin have no rules for these ops, and nor has ONNX."""
     if torch.compiler.is_compiling():
-        return torch.compiler.is_exporting() and torch.onnx.is_in_onnx_export()
+        return is_exporting_to_onnx()
     return any(
         torch.func.debug_unwrap(x) is not x or unpack_dual(x).tangent is not None for x in tensors
     )

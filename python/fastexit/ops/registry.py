@@ -41,6 +41,16 @@ class NeedsReference(NotImplementedError):
     """From a backward pass that the kernels cannot serve. Autograd then uses the reference."""
 
 
+def is_exporting_to_onnx() -> bool:
+    if not torch.compiler.is_exporting():
+        return False
+    if not torch.compiler.is_dynamo_compiling():
+        return torch.onnx.is_in_onnx_export()
+    from fastexit._core.traced import is_in_onnx_export
+
+    return bool(is_in_onnx_export())
+
+
 def _wants_plain_torch(keys: DispatchKeySet) -> bool:
     """torch.func's transforms and ONNX have no rules for a kernel."""
     exports = "torch.onnx" in sys.modules and torch.onnx.is_in_onnx_export()
@@ -255,7 +265,7 @@ def define_op(
     def call(*args: Any) -> Any:
         if torch.compiler.is_compiling():
             # In inference mode there is no autograd kernel to notice this.
-            if torch.compiler.is_exporting() and torch.onnx.is_in_onnx_export():
+            if is_exporting_to_onnx():
                 return op.packed_in_torch(*args)
         elif dispatcher_is_idle():
             tensors = op.tensors_among(args)

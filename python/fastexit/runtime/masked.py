@@ -11,7 +11,7 @@ from fastexit.runtime.rounds import AdaptiveResult, Rounds
 def _is_exporting() -> bool:
     if not torch.compiler.is_dynamo_compiling():
         return torch.compiler.is_exporting()
-    from fastexit.runtime.traced import is_exporting
+    from fastexit._core.traced import is_exporting
 
     return bool(is_exporting())
 
