@@ -11,7 +11,7 @@ from fastexit.runtime.rounds import AdaptiveResult, Rounds
 def _is_exporting() -> bool:
     if not torch.compiler.is_dynamo_compiling():
         return torch.compiler.is_exporting()
-    from fastexit.runtime.traced import is_exporting
+    from fastexit._core.traced import is_exporting
 
     return bool(is_exporting())
 
@@ -88,7 +88,8 @@ def run_masked(rounds: Rounds, rows: int, device: torch.device, max_rounds: int)
     if obstacle is not None:
         warnings.warn(
             "the exported loop will run every round, even when all rows have exited, because "
-            f"torch.cond cannot take this step. Rid it of side effects. The cause: {obstacle}",
+            "torch.cond cannot take this step. Rid it of side effects, and clone any views of one "
+            f"tensor that it reads from outside the state. The cause: {obstacle}",
             stacklevel=3,
         )
     return rounds.result(results, index)
