@@ -24,14 +24,14 @@ def observed_step(model: LoopedModel, state: State, round_index: int) -> tuple[S
     tokens = fx.readout_signals(logits, model.readout(previous))
     # A hash of the whole output, which may wrap around.
     place_values = logits.shape[-1] ** torch.arange(logits.shape[1])
-    return state, fx.Signals(
+    return state, fx.Signals.of(
+        fx.state_change(state.hidden.flatten(1), previous.flatten(1)),
         gate_logits=model.gate(state.hidden),
         answer=(tokens.answer * place_values).sum(-1),
         confidence=tokens.confidence.amin(-1),
         margin=tokens.margin.amin(-1),
         entropy=tokens.entropy.amax(-1),
         kl=tokens.kl.amax(-1),
-        **vars(fx.state_change(state.hidden.flatten(1), previous.flatten(1))),
     )
 
 
