@@ -18,7 +18,7 @@ from examples.albert.sentences import read_sentences
 from examples.albert.timing import time_policies
 from examples.findings import markdown_table
 
-STAGES = ("finetune", "encode", "choose", "test", "time", "report")
+STAGES = ("finetune", "hasten", "encode", "choose", "test", "time", "report")
 KINDS = {
     "fixed depth": policies.FixedDepth,
     "entropy": policies.EntropyBelow,
@@ -43,8 +43,15 @@ class Study:
         }
 
     def finetune(self) -> None:
-        weights = self.folder / "model.safetensors"
-        finetune(self.model, self.sentences["train"], self.options.epochs, weights)
+        """Later rounds weigh more, as the pretrained model is made for its last one."""
+        finetune(self.model, self.sentences["train"], torch.arange(1.0, self.model.rounds + 1))
+        save_model(self.model, str(self.folder / "first-epoch.safetensors"))
+
+    def hasten(self) -> None:
+        """A second epoch, in which earlier rounds weigh more."""
+        load_model(self.model, self.folder / "first-epoch.safetensors")
+        finetune(self.model, self.sentences["train"], torch.arange(float(self.model.rounds), 0, -1))
+        save_model(self.model, str(self.folder / "model.safetensors"))
 
     def encode(self) -> None:
         load_model(self.model, self.folder / "model.safetensors")
@@ -105,14 +112,11 @@ def main(arguments: list[str] | None = None) -> None:
     parser = argparse.ArgumentParser(prog="python -m examples.albert", description=__doc__)
     parser.add_argument("data", type=Path, help="a folder with train.tsv, dev.tsv and test.tsv")
     parser.add_argument("--model", default="albert/albert-base-v2")
-    parser.add_argument("--epochs", type=int, default=1)
     parser.add_argument("--drop", type=float, default=0.005, help="accuracy that a rule may lose")
     parser.add_argument("--seed", type=int, default=0)
     parser.add_argument("--output", type=Path, default=Path("build/albert"))
     parser.add_argument("--stages", nargs="+", choices=STAGES, default=STAGES, help="default: all")
     options = parser.parse_args(arguments)
-    if options.epochs < 1:
-        parser.error("--epochs must be at least 1")
     if not 0 <= options.drop < 1:
         parser.error("--drop must be a share of the sentences, in [0, 1)")
 
