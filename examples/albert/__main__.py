@@ -112,7 +112,7 @@ def main(arguments: list[str] | None = None) -> None:
     parser = argparse.ArgumentParser(prog="python -m examples.albert", description=__doc__)
     parser.add_argument("data", type=Path, help="a folder with train.tsv, dev.tsv and test.tsv")
     parser.add_argument("--model", default="albert/albert-base-v2")
-    parser.add_argument("--drop", type=float, default=0.005, help="accuracy that a rule may lose")
+    parser.add_argument("--drop", type=float, default=0.0025, help="accuracy to give up on dev")
     parser.add_argument("--seed", type=int, default=0)
     parser.add_argument("--output", type=Path, default=Path("build/albert"))
     parser.add_argument("--stages", nargs="+", choices=STAGES, default=STAGES, help="default: all")

@@ -75,8 +75,7 @@ def test_live_exits_are_the_recorded_ones(folder, kind, rows):
     assert answers.equal(data.signals.answer.gather(1, index[:, None])[:, 0])
 
 
-def test_the_gate_learns_to_wait_for_the_round_that_helps(folder, monkeypatch):
-    monkeypatch.setattr(exits, "GATE_STEPS", 100)
+def test_the_gate_learns_to_wait_for_the_round_that_helps(folder):
     model, needed = Classifier(folder), torch.arange(40) % ROUNDS
     is_done = torch.arange(ROUNDS) >= needed[:, None]
     towards_one = (model.head.weight[1] - model.head.weight[0]).detach()
