@@ -64,14 +64,14 @@ def headroom_cells(job: str, counts: dict[str, float]) -> dict[str, str]:
 
 
 def cells(row: Row) -> dict[str, str]:
-    if "seconds" not in (ours := row.contenders["fastexit"]):
+    if "gradient_bytes" in (ours := row.contenders["fastexit"]):
+        return memory_cells(row)
+    if "seconds" not in ours:
         return {"job": row.name, **{name: f"{figure:g}" for name, figure in ours.items()}}
     if "new_tokens" in ours:
         return decoding_cells(row)
     if "ideal" in ours:
         return early_exit_cells(row)
-    if "gradient_bytes" in row.contenders["fastexit"]:
-        return memory_cells(row)
     found = {"job": row.name, "fastexit": duration(row.seconds("fastexit"))}
     if row.peers:
         found["best peer"] = f"{duration(row.seconds(row.best_peer))} ({row.best_peer})"
