@@ -14,7 +14,8 @@ namespace {
 constexpr int kTileRows = 4;
 constexpr int kTileFeatures = kIsa == Isa::kAvx512 ? 6 : 3;
 // A block's weights for this many columns stay in the first-level cache while all rows pass them.
-constexpr int64_t kStripColumns = 512;
+// The wider tile gains more from fewer, longer loops, though its strip then spills to the second.
+constexpr int64_t kStripColumns = kIsa == Isa::kAvx512 ? 2048 : 512;
 
 template <class Stored>
 struct Product {

@@ -27,7 +27,7 @@ def assert_rounds_to(found, exact):
 @pytest.mark.parametrize("dtype", DTYPES, ids=str)
 @pytest.mark.parametrize(
     "width, features",
-    [(1, 1), (37, 7), (512, 6), (1100, 65)],
+    [(1, 1), (37, 7), (512, 6), (4300, 65)],
     ids=["least", "remainders", "one strip", "strips and threads"],
 )
 def test_product(instruction_set, dtype, width, features):

@@ -87,7 +87,8 @@ class Norm(nn.RMSNorm):
         # Under autocast a sublayer's output is narrower than the weight, and would not be fused.
         # CUDA's autocast also widens the result, and the states must keep the embedding's dtype.
         dtype = self.weight.dtype
-        return super().forward(x.to(dtype)).to(dtype)
+        normed = super().forward(x if x.dtype is dtype else x.to(dtype))
+        return normed if normed.dtype is dtype else normed.to(dtype)
 
 
 class Layer(nn.Module):
