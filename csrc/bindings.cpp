@@ -149,6 +149,7 @@ PYBIND11_MODULE(_native, module) {
   module.def("instruction_set", [] { return kBackendNames[int(instruction_set.load())]; });
   module.def("set_instruction_set", set_instruction_set);
   module.attr("has_bfloat16_products") = cpu::has_bfloat16_products();
+  module.attr("is_amd") = cpu::is_amd();
   module.def("launches", launches);
   module.def("cuda_problem", cuda_problem);
   module.def("prefer_huge_pages", [](uintptr_t data, size_t bytes) {

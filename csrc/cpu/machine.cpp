@@ -28,6 +28,14 @@ bool has_bfloat16_products() {
 #endif
 }
 
+bool is_amd() {
+#ifdef FASTEXIT_X86_VARIANTS
+  return __builtin_cpu_is("amd");
+#else
+  return false;
+#endif
+}
+
 void prefer_huge_pages([[maybe_unused]] void* data, [[maybe_unused]] size_t bytes) {
 #ifdef MADV_HUGEPAGE
   constexpr uintptr_t kHugePage = 2 << 20;

@@ -15,6 +15,7 @@ compiler: str
 cuda_architectures: str
 cuda_version: str | None
 has_bfloat16_products: bool
+is_amd: bool
 max_rounds: int
 openmp: bool
 version: str

@@ -11,6 +11,7 @@ HAS_NATIVE = find_spec("fastexit._native") is not None
 if HAS_NATIVE:
     from fastexit import _native
 HAS_BFLOAT16_PRODUCTS = HAS_NATIVE and _native.has_bfloat16_products
+IS_AMD = HAS_NATIVE and _native.is_amd
 
 
 @dataclass(frozen=True)

@@ -9,12 +9,12 @@ from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
 from fastexit.models.config import DecoderConfig
-from fastexit.ops.build import HAS_BFLOAT16_PRODUCTS, build_info
+from fastexit.ops.build import HAS_BFLOAT16_PRODUCTS, IS_AMD, build_info
 from fastexit.ops.decode import decode_linear
 
 # Beyond so many rows torch's own product is quicker. In the half types that takes very many, unless
-# the processor has instructions for them.
-_MOST_FLOAT32_ROWS = {"avx2": 64, "avx512": 32}
+# the processor has instructions for them. Its float32 product is MKL's, which is tuned for Intel.
+_MOST_FLOAT32_ROWS = {"avx2": 64, "avx512": 128 if IS_AMD else 32}
 _MOST_HALF_ROWS = 16 if HAS_BFLOAT16_PRODUCTS else 256
 # A smaller weight stays in the processor's caches, and the detour costs more than it saves.
 LEAST_WEIGHTS = 2**18
