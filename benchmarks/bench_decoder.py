@@ -132,7 +132,7 @@ def test_wrong_guesses(benchmark, device, batch):
     model = with_known_guesses(model_for(device), False)
     ids, names = held_out_prompts(batch, PROMPT).to(device), {"fastexit": None, "False": False}
     calls = {name: Call(model, ids, 32, speculate=x) for name, x in names.items()}
-    found = time_in_turns(benchmark, device, calls, 4)
+    found = time_in_turns(benchmark, device, calls, 12)
     assert calls["fastexit"].made.passes > 0.9 * calls["False"].made.passes
     found["speculate=False"] = found.pop("False")
     benchmark.extra_info["jobs"] = {f"wrong guesses | batch {batch}": found}

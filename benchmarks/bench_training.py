@@ -13,7 +13,7 @@ from benchmarks.turns import time_in_turns
 CONFIG = DecoderConfig(
     vocab_size=49152, hidden_size=512, mlp_size=1408, layers=4, heads=4, rounds=4
 )
-BATCH, TOKENS, TURNS = 4, 256, 2
+BATCH, TOKENS, TURNS = 4, 256, 5
 
 
 def fused_loss(model, ids):

@@ -31,6 +31,7 @@ def sentences() -> str:
     (halt, halt_machine), (huge, huge_machine) = kernel(), kernel("cpu-huge-pages")
     (step, step_machine), (eager, _) = training(), training("eager")
     tokens, tokens_machine = decoding()
+    overlap = tokens.seconds("speculate=False") / tokens.seconds("fastexit")
     memory = step.contenders["fastexit"]["peak_bytes"] / step.contenders["plain"]["peak_bytes"]
     return (
         f"- **The kernel:** on 16 million gates, that call is **{halt.speed_up:.1f} times as fast**"
@@ -39,11 +40,12 @@ def sentences() -> str:
         f"- **A training step** of a looped language model takes **{memory:.0%} of the memory** of"
         f" plain PyTorch and is {step.speed_up:.2f} times as fast when both are compiled, or"
         f" {eager.speed_up:.2f} times when neither is ({step_machine}).\n"
-        "- **Decoding** one sequence with overlapped rounds gives the same tokens"
+        "- **Decoding** one sequence gives the same tokens"
         f" **{tokens.seconds('plain loop') / tokens.seconds('fastexit'):.1f} times as fast** as a"
-        f" plain loop, at {tables.cells(tokens)['passes a token']} passes through the layers a"
-        f" token in place of 4 ({tokens_machine}). The model is a small trained one, padded with"
-        " zeros to Ouro-1.4B's layer shape."
+        f" plain loop ({tokens_machine}). Overlapping the rounds gives a factor of {overlap:.1f},"
+        f" at {tables.cells(tokens)['passes a token']} passes through the layers a token in place"
+        " of 4, and a faster matrix product gives the rest. The model is a small trained one,"
+        " padded with zeros to Ouro-1.4B's layer shape."
     )
 
 
