@@ -6,7 +6,7 @@ from matplotlib.figure import Figure
 
 from benchmarks import results, tables
 from benchmarks.results import Row
-from benchmarks.selection import LARGE
+from benchmarks.selection import LARGE, SMALL
 
 
 def stored(suite: str, job: str, setup: str = "cpu") -> tuple[Row, str]:
@@ -29,18 +29,20 @@ def decoding() -> tuple[Row, str]:
 
 def sentences() -> str:
     (halt, halt_machine), (huge, huge_machine) = kernel(), kernel("cpu-huge-pages")
+    small, _ = stored("halting", f"halt | {SMALL}")
     (step, step_machine), (eager, _) = training(), training("eager")
     tokens, tokens_machine = decoding()
     overlap = tokens.seconds("speculate=False") / tokens.seconds("fastexit")
     memory = step.contenders["fastexit"]["peak_bytes"] / step.contenders["plain"]["peak_bytes"]
     return (
-        f"- **The kernel:** on 16 million gates, that call is **{halt.speed_up:.1f} times as fast**"
-        f" as the best of eager PyTorch and `torch.compile`, or {huge.speed_up:.1f} times if torch"
-        f" has huge pages too ({'; '.join(dict.fromkeys([halt_machine, huge_machine]))}).\n"
+        f"- **The kernel:** that call is **{small.speed_up:.1f} times as fast** as the best of"
+        " eager PyTorch and `torch.compile`. On 16 million gates the factor is"
+        f" {halt.speed_up:.1f}, or {huge.speed_up:.1f} if torch uses Linux's huge memory pages too"
+        f" ({'; '.join(dict.fromkeys([halt_machine, huge_machine]))}).\n"
         f"- **A training step** of a looped language model takes **{memory:.0%} of the memory** of"
         f" plain PyTorch and is {step.speed_up:.2f} times as fast when both are compiled, or"
         f" {eager.speed_up:.2f} times when neither is ({step_machine}).\n"
-        "- **Decoding** one sequence gives the same tokens"
+        "- **Decoding** one sequence in float32 gives the same tokens"
         f" **{tokens.seconds('plain loop') / tokens.seconds('fastexit'):.1f} times as fast** as a"
         f" plain loop ({tokens_machine}). Overlapping the rounds gives a factor of {overlap:.1f},"
         f" at {tables.cells(tokens)['passes a token']} passes through the layers a token in place"

@@ -34,7 +34,7 @@ class Pick:
         return [results.row_of(stored, name) for name in dict.fromkeys(names)]
 
 
-LARGE = "[1024, 4096, 4], float32, rounds last"
+SMALL, LARGE = "[8, 4096, 4], float32, rounds last", "[1024, 4096, 4], float32, rounds last"
 TIMES = ("job", "fastexit", "best peer", "speed-up", "over the floor")
 
 # By the name that a page uses: the columns, and the jobs.
@@ -42,7 +42,7 @@ TABLES = {
     "gates": (
         TIMES,
         [
-            Pick("halting", "halt", ("[64, 1, 4], float32, rounds last", LARGE)),
+            Pick("halting", "halt", ("[64, 1, 4], float32, rounds last", SMALL, LARGE)),
             Pick("halting", "halt", (LARGE,), "halt, huge pages", "cpu-huge-pages"),
             Pick("halting", "halt, forward and backward", (LARGE,), "halt, both passes"),
             Pick("halting", "threshold_exit", ("[2048, 4096, 4], bfloat16, rounds last",)),
@@ -86,6 +86,7 @@ TABLES = {
     "decoding costs": (
         TIMES,
         [
+            Pick("decoder", "always overlapping", ("batch 8",)),
             Pick("decoder", "wrong guesses"),
             Pick("decoder", "a pass", ("float32, one token", "float32, full pipeline")),
             Pick("decoder", "early exit", ('batch 1, prefill="full"', 'batch 64, prefill="full"')),
@@ -94,7 +95,7 @@ TABLES = {
     "loop": (
         ("job", "speed-up", "ideal", "plain PyTorch", "steps alone", "streamed"),
         [
-            Pick("runtime", "small study", ("48 rows, batch 1", "1024 rows, batch 1024")),
+            Pick("runtime", "small study", ("48 rows, batch 1", "1024 rows, batch 1024", "1024 rows, each at its best batch")),
             Pick("runtime", "long rounds", ("1 x batch 32, 64 tokens of 256",)),
         ],
     ),

@@ -1,6 +1,6 @@
 """Trains a byte-level looped language model on Python's own help text, then decodes with it.
 
-python examples/byte_model.py                          # about a minute on two cores
+python examples/byte_model.py                          # under two minutes on one core
 python examples/byte_model.py --steps 5000 --save lm   # a better model, kept in the folder lm
 """
 
@@ -104,4 +104,6 @@ def main(arguments: list[str] | None = None) -> None:
 
 
 if __name__ == "__main__":
+    # The ops are so small that threads mostly wait for each other, and stall if a core is busy.
+    torch.set_num_threads(1)
     main()

@@ -52,7 +52,7 @@ def _check(call: _Call) -> None:
         )
     if gates.shape != (shape[0],):
         raise ValueError(
-            f"the gate must have one value for each row of the memory, shape [{shape[0]}], "
+            f"the gate must have one value for each row, shape [{shape[0]}], "
             f"got {list(gates.shape)}"
         )
     if indices is not None:

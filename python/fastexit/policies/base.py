@@ -192,7 +192,7 @@ def check_one_round(name: str, values: Tensor, round_index: int | Tensor, memory
         raise ValueError(f"one round's {name} must have shape [rows], got {list(values.shape)}")
     if isinstance(memory, Tensor) and memory.shape[0] != values.shape[0]:
         raise ValueError(
-            f"{name} must have one value for each row of the memory, shape [{memory.shape[0]}], "
+            f"{name} must have one value for each row, shape [{memory.shape[0]}], "
             f"got {list(values.shape)}"
         )
     if type(round_index) is int and round_index >= 0:
