@@ -95,7 +95,11 @@ TABLES = {
     "loop": (
         ("job", "speed-up", "ideal", "plain PyTorch", "steps alone", "streamed"),
         [
-            Pick("runtime", "small study", ("48 rows, batch 1", "1024 rows, batch 1024", "1024 rows, each at its best batch")),
+            Pick(
+                "runtime",
+                "small study",
+                ("48 rows, batch 1", "1024 rows, batch 1024", "1024 rows, each at its best batch"),
+            ),
             Pick("runtime", "long rounds", ("1 x batch 32, 64 tokens of 256",)),
         ],
     ),

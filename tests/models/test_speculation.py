@@ -9,6 +9,8 @@ import pytest
 import torch
 from fastexit import policies
 from fastexit.models import DecoderConfig, LoopedDecoder
+from fastexit.models.decoding.guessing import Account, Costs
+from fastexit.models.decoding.judges import Judge
 
 from tests.models.by_hand import RULES, generate_by_hand, padded_prompts, tiny_model, trained_model
 from tests.models.like_a_gpu import like_a_gpu
@@ -144,6 +146,28 @@ def test_by_default_it_guesses_only_while_that_pays(is_right, batch):
         assert sum(rows) == needed and made.passes == (new + 2 if batch == 4 else 4 * (new - 1))
     else:  # Guessing all the way would run 2.5 times as many.
         assert needed < sum(rows) < 1.25 * needed
+
+
+@pytest.mark.parametrize("rule", RULES)
+def test_while_it_does_not_guess_only_the_last_round_is_judged(rule, monkeypatch):
+    model, (ids, mask) = trained_model(), padded_prompts([5, 2, 7], "cpu")
+    options = {"attention_mask": mask, "cache_rule": rule}
+    expected, judged, judge = (
+        model.generate(ids, 20, speculate=False, **options),
+        [],
+        Judge.__call__,
+    )
+    monkeypatch.setattr(Judge, "__call__", lambda *seen: judged.append(1) or judge(*seen))
+    monkeypatch.setattr(Costs, "overlap_can_pay", lambda *_: True)
+    monkeypatch.setattr(Account, "allows_guess", lambda *_: False)
+    made = model.generate(ids, 20, **options)
+    assert made.tokens.equal(expected.tokens) and made.passes == 4 * 19
+    assert len(judged) <= 4 + 19  # The prompt's rounds, then one for each token.
+
+    draw = random.Random(0)  # Stops and starts leave the sequences at different rounds.
+    monkeypatch.setattr(Account, "allows_guess", lambda *_: draw.random() < 0.3)
+    made = model.generate(ids, 20, **options)
+    assert made.tokens.equal(expected.tokens) and made.passes < 4 * 19
 
 
 @pytest.mark.parametrize("policy", [None, policies.CdfThreshold(0.5)], ids=str)

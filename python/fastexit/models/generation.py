@@ -194,6 +194,8 @@ class Decoding:
             with self._products:
                 for ahead in range(min(needed, _PASSES_BETWEEN_LOOKS) if _runs_ahead(like) else 1):
                     common_round = passes % self.rounds if in_step else None
+                    if self._width > 1 and not guesses:
+                        common_round = self._pipeline.find_common_round()
                     advance(self._key_length(reach + ahead), common_round, guesses)
                     passes += 1
 

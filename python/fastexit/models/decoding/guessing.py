@@ -1,7 +1,7 @@
 """Whether guesses pay, for `speculate=None`.
 
 Costs are estimated from shapes, never timed, so that a call repeats exactly. They are in bytes
-read from memory, with rough rates for a CPU that err on the side of guessing less.
+read from memory, with rough rates for a CPU.
 """
 
 from dataclasses import dataclass
@@ -23,7 +23,8 @@ _GREEDY, _DRAWN, _SORTED = 50, 400, 2500
 # Unless a run of right guesses would gain this much, none is tried.
 _LEAST_GAIN = 1.5
 # The share of a call's time that may go to finding out, and over how many tokens it is advanced.
-_ALLOWANCE, _ADVANCE_TOKENS = 0.015, 32
+# It is small because a failed guess takes two or three times what these rates charge for it.
+_ALLOWANCE, _ADVANCE_TOKENS = 0.0075, 32
 
 
 @dataclass
@@ -77,7 +78,10 @@ class Account:
     def __init__(self, costs: Costs, batch: int, length: int, new: int) -> None:
         self._costs = costs
         self._settled: int | None = None
-        self._most = _ADVANCE_TOKENS * costs.rounds * costs.plain_pass(batch, length) * _ALLOWANCE
+        plain = costs.plain_pass(batch, length)
+        # A right guess earns nothing until its token is final, so the advance must last that long.
+        readouts = costs.guessing_pass(batch, length) - plain
+        self._most = costs.rounds * max(_ADVANCE_TOKENS * _ALLOWANCE * plain, readouts)
         self._balance = self._most * min(new / _ADVANCE_TOKENS, 1)
         self._round_value = 0.0
 

@@ -1,4 +1,4 @@
-"""One decoding pass, with its bookkeeping. Nothing here waits for the device.
+"""One decoding pass, with its bookkeeping. A pass never waits for the device.
 
 A round costs one read of the weights however few tokens take part. So a pass takes a token from
 every lane, at whatever round and position it has reached. With one lane a sequence, a token starts
@@ -97,8 +97,8 @@ class Pipeline:
     def advance(self, length: int, common_round: int | None, guesses: bool) -> None:
         """Runs a pass over the cache's first `length` positions.
 
-        `common_round` may name the round of all live lanes. Without `guesses`, a token is read out
-        only at its exit.
+        Without `guesses`, a token is read out only at its exit, and `common_round` may name the
+        round of all live lanes.
         """
         lanes = self.lanes
         self.passes += lanes.is_live.any()
@@ -108,7 +108,7 @@ class Pipeline:
         if self._judge.watches_every_round or common_round in (None, self._last_round):
             lanes = self._move_on(self._choose(lanes, guesses), guesses)
         else:
-            lanes = lanes._replace(round=lanes.round + 1)
+            lanes = self._handed_on(lanes)
         if self._keeps_shapes:
             for old, new in zip(self.lanes.tensors(), lanes.tensors(), strict=True):
                 old.copy_(new)
@@ -118,6 +118,11 @@ class Pipeline:
     def count_final(self) -> Tensor:
         """How many of each sequence's tokens can no longer change."""
         return self._first_place(self.lanes, self.lanes.is_open).minimum(self.started)
+
+    def find_common_round(self) -> int | None:
+        """The round of all live lanes, if they share one. This waits for the device."""
+        rounds = set(self.lanes.round[self.lanes.is_live].tolist())
+        return rounds.pop() if len(rounds) == 1 else None
 
     def _first_place(self, lanes: Lanes, among: Tensor) -> Tensor:
         return torch.where(among, lanes.place, self._new).view(-1, self._width).amin(1)
@@ -186,6 +191,13 @@ class Pipeline:
         rounds, choice = torch.zeros_like(place), torch.full_like(place, _NO_CHOICE)
         return Lanes(place, rounds, goes_on, goes_on, choice, hidden, memory), goes_on
 
+    def _handed_on(self, lanes: Lanes) -> Lanes:
+        """Each token at its next round, in the lane that runs it."""
+        lanes = lanes._replace(round=lanes.round + 1)
+        if self._width == 1:
+            return lanes
+        return Lanes.of([x.index_select(0, self._lane_before) for x in lanes.tensors()])
+
     def _move_on(self, lanes: Lanes, guesses: bool) -> Lanes:
         fresh, goes_on = self._next_lanes()
         waits = lanes.is_open.view(-1, self._width).any(1)
@@ -198,12 +210,8 @@ class Pipeline:
             starts = starts & ~is_live
         self.started += starts
 
-        moved, new = (
-            lanes._replace(round=lanes.round + 1, is_live=is_live).tensors(),
-            fresh.tensors(),
-        )
+        moved, new = self._handed_on(lanes._replace(is_live=is_live)).tensors(), fresh.tensors()
         if self._width > 1:
-            moved = [x.index_select(0, self._lane_before) for x in moved]
             new = [x.index_select(0, self._sequence_of) for x in new]
             starts = self._is_first & starts[self._sequence_of]
         pairs = zip(new, moved, strict=True)
