@@ -87,7 +87,7 @@ TABLES = {
         TIMES,
         [
             Pick("decoder", "always overlapping", ("batch 8",)),
-            Pick("decoder", "wrong guesses"),
+            Pick("decoder", "wrong guesses", setup="cpu-avx2"),
             Pick("decoder", "a pass", ("float32, one token", "float32, full pipeline")),
             Pick("decoder", "early exit", ('batch 1, prefill="full"', 'batch 64, prefill="full"')),
         ],
