@@ -152,11 +152,8 @@ def test_by_default_it_guesses_only_while_that_pays(is_right, batch):
 def test_while_it_does_not_guess_only_the_last_round_is_judged(rule, monkeypatch):
     model, (ids, mask) = trained_model(), padded_prompts([5, 2, 7], "cpu")
     options = {"attention_mask": mask, "cache_rule": rule}
-    expected, judged, judge = (
-        model.generate(ids, 20, speculate=False, **options),
-        [],
-        Judge.__call__,
-    )
+    expected = model.generate(ids, 20, speculate=False, **options)
+    judged, judge = [], Judge.__call__
     monkeypatch.setattr(Judge, "__call__", lambda *seen: judged.append(1) or judge(*seen))
     monkeypatch.setattr(Costs, "overlap_can_pay", lambda *_: True)
     monkeypatch.setattr(Account, "allows_guess", lambda *_: False)
