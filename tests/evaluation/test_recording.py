@@ -111,3 +111,19 @@ def test_a_folder_is_not_a_file(tmp_path):
     for attempt in (hard_rows(3).save, fx.Recording.load):
         with pytest.raises((IsADirectoryError, PermissionError), match=tmp_path.name):
             attempt(tmp_path)
+
+
+def test_training_after_a_recording_in_one_autocast_block_gets_gradients():
+    layer, x = torch.nn.Linear(3, 2), torch.ones(4, 3)
+
+    def trace(batch):
+        return fx.Recording(fx.Signals(score=layer(batch)), loss=layer(batch))
+
+    with torch.autocast("cpu", torch.bfloat16):
+        fx.record(trace, [x])
+        # Shows a cached cast on the versions of torch that do keep its gradient.
+        layer.weight.data.zero_()
+        output = layer(x)
+    output.sum().backward()
+    assert torch.equal(output[0], layer.bias.bfloat16())
+    assert torch.equal(layer.weight.grad, torch.full((2, 3), 4.0))

@@ -9,7 +9,7 @@ from typing import Any, TypeVar
 import torch
 from torch import Tensor
 
-from fastexit._core.autocast import without_autocast
+from fastexit._core.autocast import without_autocast, without_gradients
 from fastexit._core.checks import (
     FLOAT_DTYPES,
     INTEGER_DTYPES,
@@ -239,7 +239,7 @@ def record(
     columns: list[list[Tensor]] = []  # Each tensor's pieces.
     # With disable=None the bar shows on a terminal, and stays out of logs.
     for batch in tqdm(batches, "recording", leave=False, disable=None if progress else True):
-        with torch.no_grad():
+        with without_gradients():
             chunk = trace(batch)
         if not isinstance(chunk, Recording):
             raise TypeError(
