@@ -17,11 +17,9 @@ from fastexit._core.checks import (
     check_dtype,
     check_values,
 )
-from fastexit._core.files import AnyPath, as_path
 from fastexit._core.gates import MAX_ROUNDS
 from fastexit._core.limits import as_size
 from fastexit._core.signals import GATE
-from fastexit.models import checkpoint, weights
 from fastexit.models.config import DecoderConfig
 from fastexit.models.documents import Documents
 from fastexit.models.generation import Decoding, Generation, Streamer
@@ -29,36 +27,19 @@ from fastexit.models.layers import Stack
 from fastexit.models.objective import check_objective, token_loss
 from fastexit.models.observer import READOUT_SIGNALS, STATE_SIGNALS, Observer
 from fastexit.models.passes import Pass, observe_all
+from fastexit.models.pretrained import Pretrained
 from fastexit.models.sampling import Sampler
 from fastexit.models.trajectory import Recorder, Trajectory, unpacked
 from fastexit.models.uncached import Recomputation, Uncached
 from fastexit.policies.base import Policy, as_policy
-from fastexit.runtime.arguments import as_count, check_float_dtype
+from fastexit.runtime.arguments import as_count
 from fastexit.runtime.cache import CACHE_RULES, CacheRule
 from fastexit.runtime.packing import PackedTokens
 
 _GATES = (GATE, "gate_logits", "gate_probs")
 
 
-def _as_config(config: object) -> DecoderConfig:
-    if not isinstance(config, DecoderConfig):
-        raise TypeError(f"config must be a DecoderConfig, got {type(config).__name__}")
-    return config
-
-
-def _is_tied(model: Any) -> bool:
-    """By the weights themselves, which may have been tied or untied since the config was made."""
-    return getattr(model.lm_head, "weight", None) is model.model.embed_tokens.weight
-
-
-def _copy_tied_head(model: nn.Module, state: dict[str, Any], prefix: str, _: object) -> None:
-    """transformers' Trainer gives the state dict to safetensors, which refuses shared memory."""
-    name = prefix + weights.READOUT
-    if _is_tied(model) and name in state and not isinstance(state[name], nn.Parameter):
-        state[name] = state[name].clone()
-
-
-class LoopedDecoder(nn.Module):
+class LoopedDecoder(Pretrained):
     """A Llama-style decoder whose layers run for several rounds, with an exit gate after each.
 
     Calling the module is `trajectory`. A Nanbeige model has no gate.
@@ -83,11 +64,13 @@ class LoopedDecoder(nn.Module):
     _keys_to_ignore_on_save = None
     _no_split_modules = ("Layer",)  # What its FSDP gathers one at a time.
 
+    config: DecoderConfig
+    config_class, embedding_name = DecoderConfig, "model.embed_tokens"
+
     def __init__(self, config: DecoderConfig) -> None:
         super().__init__()
-        self.config, self.objective = _as_config(config), {}
+        self.config, self.objective = self.as_config(config), {}
         self._recomputation: Recomputation | None = None
-        self.register_state_dict_post_hook(_copy_tied_head)  # type: ignore[no-untyped-call]
         self.model = Stack(config)
         self.lm_head = nn.Linear(config.hidden_size, config.vocab_size, bias=False)
         for module in self.modules():
@@ -97,14 +80,6 @@ class LoopedDecoder(nn.Module):
             nn.init.zeros_(self.model.early_exit_gate.bias)
         self.tie_weights()
 
-    def tie_weights(self) -> None:
-        """Makes the head the embedding, if the config ties them.
-
-        torch parts them in `to_empty` and `load_state_dict(assign=True)`: call this after those.
-        """
-        if self.config.tie_embeddings:
-            self.lm_head.weight = self.model.embed_tokens.weight
-
     @property
     def device(self) -> torch.device:
         return self.model.embed_tokens.weight.device
@@ -112,74 +87,6 @@ class LoopedDecoder(nn.Module):
     @property
     def dtype(self) -> torch.dtype:
         return self.model.embed_tokens.weight.dtype
-
-    @classmethod
-    def from_pretrained(
-        cls,
-        folder_or_hub_id: AnyPath,
-        *,
-        dtype: torch.dtype | None = None,
-        device: torch.device | str | None = None,
-        revision: str | None = None,
-        config: DecoderConfig | None = None,
-    ) -> "LoopedDecoder":
-        """Loads an Ouro or Nanbeige checkpoint in eval mode, by default in its embedding's dtype.
-
-        Only config.json and safetensors files are read or downloaded: no code and no pickle.
-        `config` stands in for config.json, which transformers' Trainer does not write. A saved
-        `objective` is read all the same.
-        """
-        check_float_dtype(dtype)
-        folder = checkpoint.find_folder(folder_or_hub_id, revision)
-        config = checkpoint.read_config(folder) if config is None else _as_config(config)
-        objective = checkpoint.read_objective(folder, config)
-        stored = checkpoint.read_weights(folder)
-        if config.layers > len(stored):  # Before time goes into building that many.
-            raise ValueError(
-                f"the checkpoint has {len(stored)} weights, too few for its num_hidden_layers, "
-                f"{config.layers}"
-            )
-        if config.tie_embeddings:
-            weights.fill_in_tied(stored)
-        with torch.device("meta"):
-            model = cls(config)
-        weights.check_weights(stored, model.state_dict(), "checkpoint")
-        dtype = dtype or stored[weights.EMBEDDING].dtype
-        # Copies, since a mapped file may be replaced or cut while the model lives.
-        stored = {name: x.to(device, dtype, copy=True) for name, x in stored.items()}
-        model.load_state_dict(stored, assign=True)
-        model.tie_weights()
-        model.objective.update(objective)
-        return model.eval()
-
-    def save_pretrained(self, folder: AnyPath) -> None:
-        """Writes config.json and model.safetensors, as `from_pretrained` reads them.
-
-        A model that would load as another function is refused before any file is touched. With
-        sharded weights every rank must make the call, and the first one writes.
-        """
-        own = weights.unwrapped(self.state_dict())
-        is_tied = _is_tied(self)
-        config = replace(self.config, tie_embeddings=is_tied)
-        blank = self._blank(config)
-        weights.check_weights(own, blank.state_dict(), "model")
-        weights.check_modules(self, blank)
-        check_objective(self.objective, config.has_gate)
-        if is_tied:
-            del own[weights.READOUT]
-        with weights.one_writer(own) as writes:
-            own = weights.gathered(own, writes)
-            if writes:
-                text = checkpoint.describe(config, own[weights.EMBEDDING].dtype, self.objective)
-                checkpoint.write(as_path(folder), text, own)
-
-    def _blank(self, config: DecoderConfig) -> "LoopedDecoder":
-        """What `from_pretrained` would fill."""
-        with torch.device("meta"):
-            try:
-                return type(self)(config)
-            except TypeError:  # A subclass with other arguments loads only as the base class.
-                return LoopedDecoder(config)
 
     def gradient_checkpointing_enable(
         self,
