@@ -3,7 +3,8 @@
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Collection
 from dataclasses import dataclass, field, fields
-from typing import Any
+from math import inf
+from typing import Any, ClassVar, TypeVar
 
 import torch
 from torch import Tensor
@@ -17,6 +18,20 @@ from fastexit.policies import json_format
 from fastexit.policies.sharded import refuse_dtensors
 
 Device = torch.device | str | None
+_Method = TypeVar("_Method", bound=Callable[..., Any])
+
+
+# These mark methods and not classes, so that a subclass keeps a promise only with the method.
+def pure(step: _Method) -> _Method:
+    """Declares that `step` reads only its arguments, and changes nothing."""
+    vars(step)["is_pure"] = True
+    return step
+
+
+def agrees_with_step(decide: _Method) -> _Method:
+    """Declares that `decide` gives the exits of its class's `start` and `step`."""
+    vars(decide)["agrees_with_step"] = True
+    return decide
 
 
 class Policy(ABC):
@@ -40,16 +55,40 @@ class Policy(ABC):
       int 0. NaN never stops a row.
     """
 
+    is_live: ClassVar[bool] = True
+    """False if it has no `step`, and chooses in hindsight with `decide`."""
+
     def __init_subclass__(cls, **options: Any) -> None:
         super().__init_subclass__(**options)
-        # A built-in's fused `decide` knows nothing of a `start` or `step` that a user replaces.
-        for base in cls.__mro__:
-            if "decide" in vars(base) or base.__module__.startswith("fastexit."):
-                break
-            if vars(base).keys() & {"start", "step"}:
-                if cls.decide.__module__.startswith("fastexit."):
-                    cls.decide = Policy.decide  # type: ignore[method-assign]
-                break
+        # An inherited shortcut for `decide` knows nothing of a new `start` or `step`.
+        nearest = next(x for x in cls.__mro__ if vars(x).keys() & {"decide", "start", "step"})
+        if "decide" not in vars(nearest) and hasattr(cls.decide, "agrees_with_step"):
+            cls.decide = Policy.decide  # type: ignore[method-assign]
+
+    @property
+    def allows_drafts(self) -> bool:
+        """Whether `step` depends on its arguments alone, so that decoding may show it drafts.
+
+        A class with its own `step` says so with `allows_drafts = True`.
+        """
+        return hasattr(self.step, "is_pure")
+
+    @property
+    def has_own_decide(self) -> bool:
+        """Whether `decide` may differ from stepping. Where every round runs, it then counts."""
+        return not hasattr(self.decide, "agrees_with_step")
+
+    @property
+    def depths(self) -> tuple[int, float]:
+        """The fewest and the most rounds that it can ask for."""
+        return 1, inf
+
+    def seeded(self, generator: torch.Generator) -> "Policy":
+        """This policy, drawing from `generator` in place of torch's default one.
+
+        One that draws nothing returns itself.
+        """
+        return self
 
     @property
     @abstractmethod
@@ -68,11 +107,9 @@ class Policy(ABC):
         rounds.
         """
 
+    @agrees_with_step
     def decide(self, signals: Signals) -> Tensor:
         """The index [...] at which that loop would exit, for recorded signals [..., rounds]."""
-        return self._decide_from(signals, self.start)
-
-    def _decide_from(self, signals: Signals, start: Callable[[int, Device], Any]) -> Tensor:
         like = recorded_like(signals)
         reader = self.inner if isinstance(self, Adapter) else self
         check_needs(signals, self.needs, reader)
@@ -83,7 +120,7 @@ class Policy(ABC):
         fields = {name: x.reshape(rows, rounds) for name, x in present(signals).items()}
         flat = with_fields(signals, fields)
         index = torch.full((rows,), rounds - 1, device=like.device)
-        memory = start(rows, like.device)
+        memory = self.start(rows, like.device)
         for round_index in range(rounds - 1):
             memory, stop = self.step(memory, flat[:, round_index], round_index)
             if not isinstance(stop, Tensor) or stop.dtype != torch.bool or stop.shape != (rows,):
@@ -120,6 +157,10 @@ class Adapter(Policy):
     def needs(self) -> Collection[str]:
         needs: Collection[str] = self.inner.needs
         return needs
+
+    @property
+    def allows_drafts(self) -> bool:
+        return bool(getattr(self.inner, "allows_drafts", False))
 
     def start(self, rows: int, device: Device = None) -> Any:
         return self.inner.start(rows, device)
@@ -184,6 +225,10 @@ class Adaptive(Configured):
 
     def __post_init__(self) -> None:
         self._check_count("min_rounds")
+
+    @property
+    def depths(self) -> tuple[int, float]:
+        return self.min_rounds, inf
 
 
 def check_one_round(name: str, values: Tensor, round_index: int | Tensor, memory: Any = ()) -> None:

@@ -1,8 +1,11 @@
 """Policies made of other policies."""
 
 from collections.abc import Callable
+from copy import copy
 from dataclasses import dataclass
 from functools import reduce
+from math import inf
+from operator import is_
 from typing import Any, ClassVar
 
 import torch
@@ -10,8 +13,7 @@ from torch import Tensor
 
 from fastexit._core.signals import Signals
 from fastexit.ops.sharding import is_dtensor
-from fastexit.policies.base import Device, Policy, as_policy, describe
-from fastexit.policies.hindsight import Hindsight
+from fastexit.policies.base import Device, Policy, agrees_with_step, as_policy, describe, pure
 from fastexit.policies.json_format import savable
 
 
@@ -27,7 +29,7 @@ class Combination(Policy):
             raise ValueError(f"{name} needs at least one policy, got none")
         members = tuple(as_policy(f"each argument of {name}", policy) for policy in policies)
         for member in members:
-            if isinstance(member, Hindsight):
+            if not member.is_live:
                 raise TypeError(f"{name} combines live policies, but {member} chooses in hindsight")
         object.__setattr__(self, "policies", members)
 
@@ -38,9 +40,22 @@ class Combination(Policy):
     def needs(self) -> frozenset[str]:
         return frozenset(name for policy in self.policies for name in policy.needs)
 
+    @property
+    def allows_drafts(self) -> bool:
+        return super().allows_drafts and all(policy.allows_drafts for policy in self.policies)
+
+    def seeded(self, generator: torch.Generator) -> Policy:
+        members = tuple(policy.seeded(generator) for policy in self.policies)
+        if all(map(is_, members, self.policies)):
+            return self
+        own = copy(self)
+        object.__setattr__(own, "policies", members)
+        return own
+
     def start(self, rows: int, device: Device = None) -> tuple[Any, ...]:
         return tuple(policy.start(rows, device) for policy in self.policies)
 
+    @pure
     def step(self, memory: Any, signals: Signals, round_index: int | Tensor) -> tuple[Any, Tensor]:
         steps = [
             policy.step(own, signals, round_index)
@@ -55,6 +70,16 @@ class AnyOf(Combination):
 
     _join = torch.logical_or
 
+    @property
+    def has_own_decide(self) -> bool:
+        return super().has_own_decide or any(policy.has_own_decide for policy in self.policies)
+
+    @property
+    def depths(self) -> tuple[int, float]:
+        fewest, most = zip(*(policy.depths for policy in self.policies), strict=True)
+        return min(fewest), min(most)
+
+    @agrees_with_step
     def decide(self, signals: Signals) -> Tensor:
         exits = [policy.decide(signals) for policy in self.policies]
         if len(set(map(is_dtensor, exits))) > 1:
@@ -67,3 +92,7 @@ class AllOf(Combination):
     """Stops at the first round in which all of `policies` say stop together."""
 
     _join = torch.logical_and
+
+    @property
+    def depths(self) -> tuple[int, float]:
+        return max(policy.depths[0] for policy in self.policies), inf

@@ -13,7 +13,15 @@ from fastexit._core.gates import Gates, check_gate_values
 from fastexit._core.signals import GATE, Signals, check_signals, read, read_gate
 from fastexit.ops.gate_round import memory_dtype
 from fastexit.ops.sharding import is_dtensor
-from fastexit.policies.base import Adaptive, Device, check_one_round, first_exit, not_before
+from fastexit.policies.base import (
+    Adaptive,
+    Device,
+    agrees_with_step,
+    check_one_round,
+    first_exit,
+    not_before,
+    pure,
+)
 from fastexit.policies.json_format import savable
 from fastexit.policies.sharded import on_own_rows, refuse_dtensors
 
@@ -67,28 +75,29 @@ class SignalThreshold(Adaptive):
     def start(self, rows: int, device: Device = None) -> Any:
         return ()
 
+    @pure
     def step(self, memory: Any, signals: Signals, round_index: int | Tensor) -> tuple[Any, Tensor]:
         values = self._read(signals)
         check_one_round(self._signal, values, round_index, memory)
         return memory, self._stop(values, signals, round_index)
 
+    @agrees_with_step
     @on_own_rows
     def decide(self, signals: Signals) -> Tensor:
         fires = type(self)._test(self._recorded(signals), self._limit(signals))
         return first_exit(self._first_index, fires)
 
 
-Comparison = SignalThreshold  # Its name in release 0.1.
-
-
 class ChangeThreshold(SignalThreshold):
     """For a signal that compares a round with the one before, which the first may leave out."""
 
     _needs_previous = True
+    decide = SignalThreshold.decide
 
     def start(self, rows: int, device: Device = None) -> Any:
         return torch.zeros(rows, dtype=torch.bool, device=device)
 
+    @pure
     def step(self, memory: Any, signals: Signals, round_index: int | Tensor) -> tuple[Any, Tensor]:
         if not isinstance(round_index, Tensor) and round_index == 0:
             return memory, torch.zeros_like(memory)
@@ -131,6 +140,7 @@ class ScoreAtLeast(SignalThreshold):
     """
 
     _signal, _test, _interval = "score", torch.ge, "(-inf, inf)"
+    decide = SignalThreshold.decide
 
     def _read(self, signals: Signals) -> Tensor:
         score = read(signals, "score", self)
@@ -141,6 +151,7 @@ class ScoreAtLeast(SignalThreshold):
     def start(self, rows: int, device: Device = None) -> Any:
         return torch.zeros(rows, dtype=torch.bool, device=device)
 
+    @pure
     def step(self, memory: Any, signals: Signals, round_index: int | Tensor) -> tuple[Any, Tensor]:
         is_missing = check_signals(signals).score is None
         if is_missing and not isinstance(round_index, Tensor) and round_index == 0:
@@ -181,6 +192,7 @@ class EntropyChangeBelow(SignalThreshold):
     """Stops when the entropy has changed by less than `threshold`, either way, in this round."""
 
     _signal, _needs_previous = "entropy", True
+    decide = SignalThreshold.decide
 
     def _recorded(self, signals: Signals) -> Tensor:
         entropy = self._read(signals)
@@ -190,6 +202,7 @@ class EntropyChangeBelow(SignalThreshold):
         device = torch.get_default_device() if device is None else torch.device(device)
         return torch.full((rows,), torch.nan, dtype=memory_dtype(device), device=device)
 
+    @pure
     def step(self, memory: Any, signals: Signals, round_index: int | Tensor) -> tuple[Any, Tensor]:
         entropy = self._read(signals).detach()
         if is_dtensor(entropy):

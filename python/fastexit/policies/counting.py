@@ -13,9 +13,11 @@ from fastexit.policies.base import (
     Adaptive,
     Configured,
     Device,
+    agrees_with_step,
     check_one_round,
     first_exit,
     not_before,
+    pure,
 )
 from fastexit.policies.json_format import savable
 from fastexit.policies.sharded import on_own_rows, refuse_dtensors
@@ -33,10 +35,16 @@ class FixedDepth(Configured):
     def __post_init__(self) -> None:
         self._check_count("rounds")
 
+    @property
+    def depths(self) -> tuple[int, float]:
+        is_own_step = type(self).step is not FixedDepth.step or self.has_own_decide
+        return super().depths if is_own_step else (self.rounds, self.rounds)
+
     def start(self, rows: int, device: Device = None) -> Tensor:
         # It remembers only how many rows there are, and where, since the signals may be empty.
         return torch.zeros(rows, dtype=torch.bool, device=device)
 
+    @pure
     def step(self, memory: Any, signals: Signals, round_index: int | Tensor) -> tuple[Any, Tensor]:
         check_one_round("memory", memory, round_index)
         if isinstance(round_index, Tensor):
@@ -44,6 +52,7 @@ class FixedDepth(Configured):
         done = round_index >= self.rounds - 1
         return memory, torch.ones_like(memory) if done else torch.zeros_like(memory)
 
+    @agrees_with_step
     @on_own_rows
     def decide(self, signals: Signals) -> Tensor:
         like = recorded_like(signals)
@@ -84,6 +93,7 @@ class Patience(Adaptive):
         answer = torch.zeros(rows, dtype=torch.int64, device=device)
         return answer, torch.zeros_like(answer)
 
+    @pure
     def step(self, memory: Any, signals: Signals, round_index: int | Tensor) -> tuple[Any, Tensor]:
         answer, (previous, streak) = self._read(signals), memory
         if is_dtensor(answer):
@@ -93,6 +103,7 @@ class Patience(Adaptive):
         stop = not_before(self.min_rounds - 1, streak > self.repeats, round_index)
         return (answer.to(torch.int64, copy=True), streak), stop
 
+    @agrees_with_step
     @on_own_rows
     def decide(self, signals: Signals) -> Tensor:
         return first_exit(self.min_rounds - 1, self._recorded(signals) >= self.repeats)

@@ -1,5 +1,6 @@
 """Policies that execute a trained gate: the three exit rules of the halting kernel."""
 
+from copy import copy
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -12,7 +13,7 @@ from fastexit.ops import gate_round
 from fastexit.ops.halt import act, sample_exit, threshold_exit
 from fastexit.ops.registry import Function
 from fastexit.ops.sharding import is_dtensor
-from fastexit.policies.base import Adaptive, Device, check_round_index
+from fastexit.policies.base import Adaptive, Device, agrees_with_step, check_round_index, pure
 from fastexit.policies.json_format import savable
 from fastexit.policies.sharded import refuse_dtensors
 
@@ -80,9 +81,11 @@ class CdfThreshold(GateRule):
     def start(self, rows: int, device: Device = None) -> Tensor:
         return _new_memory(gate_round.THRESHOLD, rows, device)
 
+    @pure
     def step(self, memory: Any, signals: Signals, round_index: int | Tensor) -> tuple[Any, Tensor]:
         return self._run(gate_round.threshold_round, self.threshold, memory, signals, round_index)
 
+    @agrees_with_step
     def decide(self, signals: Signals) -> Tensor:
         gates = gate_keywords(signals, self.min_rounds, self)
         return threshold_exit(**gates, threshold=self.threshold)
@@ -106,6 +109,11 @@ class Sampled(GateRule):
                 f"generator must be a torch.Generator or None, got {type(self.generator).__name__}"
             )
 
+    def seeded(self, generator: torch.Generator) -> "Sampled":
+        own = copy(self)
+        object.__setattr__(own, "generator", self.generator or generator)
+        return own
+
     def _draw(self, rows: int, device: torch.device) -> Tensor:
         if self.generator is None:
             return torch.rand(rows, dtype=torch.float32, device=device)
@@ -116,9 +124,11 @@ class Sampled(GateRule):
         memory[:, 2] = self._draw(rows, memory.device)
         return memory
 
+    @pure
     def step(self, memory: Any, signals: Signals, round_index: int | Tensor) -> tuple[Any, Tensor]:
         return self._run(gate_round.sample_round, 0.0, memory, signals, round_index)
 
+    @agrees_with_step
     def decide(self, signals: Signals) -> Tensor:
         gates, like = gate_keywords(signals, self.min_rounds, self), recorded_like(signals)
         draws = self._draw(like.numel() // like.shape[-1], like.device)
@@ -139,6 +149,7 @@ class Act(GateRule):
     def start(self, rows: int, device: Device = None) -> Tensor:
         return _new_memory(gate_round.ACT, rows, device)
 
+    @pure
     def step(self, memory: Any, signals: Signals, round_index: int | Tensor) -> tuple[Any, Tensor]:
         return self._run(gate_round.act_round, self.eps, memory, signals, round_index)
 
@@ -161,5 +172,6 @@ class Act(GateRule):
             return torch.where(exits, remainder, stop_chance)
         return remainder if exits else stop_chance
 
+    @agrees_with_step
     def decide(self, signals: Signals) -> Tensor:
         return act(**gate_keywords(signals, self.min_rounds, self), eps=self.eps).index

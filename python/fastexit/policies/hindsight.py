@@ -19,6 +19,8 @@ from fastexit.policies.sharded import on_own_rows
 class Hindsight(Adaptive):
     """Chooses the first round with the highest score. A row with no score at all takes the last."""
 
+    is_live = False
+
     @abstractmethod
     def _scores(self, signals: Signals) -> Tensor: ...
 
