@@ -3,7 +3,7 @@
 import pytest
 import torch
 from fastexit import _native
-from fastexit.ops.decode import decode_attention, decode_linear
+from fastexit.ops.decode import cached_attention, decode_attention, decode_linear
 from fastexit.reference import decode as reference
 from torch.testing import assert_close
 
@@ -87,3 +87,106 @@ def test_shapes_are_checked():
     call = attention_call(torch.float32, 1, 8, 9)
     with pytest.raises(ValueError, match="mask must cover 1 to 10 tokens, got 11"):
         decode_attention(*call[:-1], torch.zeros(3, 11))
+
+
+def cached_call(dtype, group=1, dim=8, value_dim=8, length=9, window=0):
+    """A prompt's last rows on one line, two rows on others, and one that sees nothing.
+
+    Every slot that no row sees holds NaN, as do those that the call has yet to store.
+    """
+    prompt = list(range(max(length - 35, 0), length))
+    positions = torch.tensor([*prompt, length // 2, 0, length - 1])
+    lines = torch.tensor([2] * len(prompt) + [0, 1, 3])
+    table = torch.randperm(4 * (length + 2), dtype=torch.int32).view(4, -1)[:, :length]
+    keys, values = (torch.randn(4 * (length + 2), 3, n).to(dtype) for n in (dim, value_dim))
+    table[3], table[0, 1::3] = -1, -1
+    slots = table[lines, positions].long()
+    slots[-2] = -1  # It reads what is there.
+    is_read = torch.zeros(len(keys), dtype=torch.bool)
+    for line, position in zip(lines, positions, strict=True):
+        is_read[seen_slots(table, line, position, window)] = True
+    is_read[slots[slots >= 0]] = False
+    keys[~is_read], values[~is_read] = torch.nan, torch.nan
+    shapes = (3 * group, dim), (3, dim), (3, value_dim)
+    rows = [torch.randn(len(lines), *shape).to(dtype) for shape in shapes]
+    return [*rows, keys, values, slots, table, lines, positions, dim**-0.5, window]
+
+
+def seen_slots(table, line, position, window):
+    seen = table[line, : position + 1][-window:]
+    return seen[seen >= 0].long()
+
+
+def attend_row_by_row(
+    query, key, value, keys, values, slots, table, lines, positions, scale, window
+):
+    stored = (slots[slots >= 0],)
+    keys, values = (
+        keys.index_put(stored, key[slots >= 0]),
+        values.index_put(stored, value[slots >= 0]),
+    )
+    results, group = [], query.shape[1] // key.shape[1]
+    for own, line, position in zip(query.double(), lines, positions, strict=True):
+        seen = seen_slots(table, line, position, window)
+        k, v = (x[seen].double().repeat_interleave(group, 1) for x in (keys, values))
+        weights = (torch.einsum("hd,thd->ht", own, k) * scale).softmax(1)
+        results.append(torch.einsum("ht,thd->hd", weights, v))
+    return torch.stack(results), keys, values
+
+
+@pytest.mark.parametrize("dtype", DTYPES, ids=str)
+@pytest.mark.parametrize(
+    "shape",
+    [
+        (1, 2, 1, 1, 0),
+        (3, 54, 21, 19, 0),
+        (1, 128, 64, 70, 0),
+        (2, 32, 32, 70, 11),
+        (33, 8, 8, 3, 0),
+    ],
+    ids=["least", "remainders", "threads", "window", "large group"],
+)
+def test_cached_attention(instruction_set, dtype, shape):
+    call = cached_call(dtype, *shape)
+    exact, *pools = attend_row_by_row(*call)
+    found = cached_attention(*call)
+    assert_rounds_to(found, exact)
+    assert_close(call[3:5], pools, rtol=0, atol=0, equal_nan=True)
+    for row in (0, len(found) // 2, len(found) - 4):  # A row has the same bits in any batch.
+        alone = [x[row : row + 1] if k in (0, 1, 2, 5, 7, 8) else x for k, x in enumerate(call)]
+        assert cached_attention(*alone)[0].equal(found[row])
+
+
+@pytest.mark.parametrize("window", [0, 3])
+@pytest.mark.parametrize("stores", [True, False])
+def test_the_reference_and_its_gradients(window, stores):
+    call = cached_call(torch.float64, 2, 6, 4, 9, window)
+    if not stores:
+        cached_attention(*call)
+        call[5] = torch.full_like(call[5], -1)
+        call[6][1, 0], call[3][0], call[4][0] = 0, 1.0, 2.0  # Slot 0 is rewritten, and read.
+    leaves = [x.requires_grad_() for x in call[:5]]
+    exact, *pools = attend_row_by_row(*call)
+    call[3:5] = call[3].clone(), call[4].clone()
+    found = reference.cached_attention(*call)
+    assert_close([found, *call[3:5]], [exact, *pools], equal_nan=True)
+    grad = torch.randn_like(exact)
+    assert_close(*(torch.autograd.grad(x, leaves, grad) for x in (found, exact)))
+
+
+def test_a_nan_reaches_only_the_rows_that_see_it(instruction_set):
+    call = cached_call(torch.float32)
+    call[1][5, 0, 0] = call[2][7, 1, 2] = torch.nan
+    expected = torch.zeros(12, 3, 8, dtype=torch.bool)
+    expected[5:9, 0] = expected[7:9, 1, 2] = True
+    assert cached_attention(*call).isnan().equal(expected)
+
+
+@pytest.mark.parametrize("which, value", [(5, 44), (6, 44), (7, -1), (7, 4), (8, 9)])
+def test_an_index_out_of_range_is_refused_before_any_write(instruction_set, which, value):
+    call = cached_call(torch.float32)
+    call[which][(0,) * call[which].dim()] = value
+    before = call[3].clone()
+    with pytest.raises(ValueError, match="must be below 44, and lines and positions must lie"):
+        cached_attention(*call)
+    assert_close(call[3], before, equal_nan=True)

@@ -54,6 +54,18 @@ def decoding_ops(z):
     heads, cache = z[:1, None], z.new_zeros(2, 1, 1, 1, 1, 4)
     first = torch.zeros(1, dtype=torch.int64)
     decode.decode_attention(heads, heads, heads, *cache, first[:, None, None], first, z[:1, :1])
+    decode.cached_attention(
+        heads,
+        heads,
+        heads,
+        *z.new_zeros(2, 1, 1, 4),
+        first,
+        first[None].int(),
+        first,
+        first,
+        1.0,
+        0,
+    )
     decode.decode_linear(z, z)
 
 

@@ -1,5 +1,7 @@
 """The ops of a decoding pass on the CPU. On a GPU, torch's own product and attention serve."""
 
+from typing import Any
+
 import torch
 from torch import Tensor
 from torch.nn.functional import linear
@@ -13,15 +15,18 @@ from fastexit.reference import decode as reference
 _CPU = torch.device("cpu")
 
 
-def _check(name: str, tensor: Tensor, dtype: torch.dtype, *shape: int | None) -> None:
+def _check(
+    name: str, tensor: Tensor, dtype: torch.dtype, device: torch.device, *shape: int | None
+) -> None:
     """None in `shape` stands for any size."""
     if tensor.dtype is not dtype or tensor.layout is not torch.strided:
         check_dtype(name, tensor, (dtype,))
-    if not tensor.is_cpu:
-        check_device(name, tensor, _CPU)
+    if tensor.device != device:
+        check_device(name, tensor, device)
     found = tensor.shape
-    if len(found) != len(shape) or any(
-        size is not None and size != own for size, own in zip(shape, found, strict=True)
+    if found != shape and (
+        len(found) != len(shape)
+        or any(size is not None and size != own for size, own in zip(shape, found, strict=True))
     ):
         expected = ", ".join("any" if size is None else str(size) for size in shape)
         raise ValueError(f"{name} must have shape [{expected}], got {list(found)}")
@@ -29,8 +34,8 @@ def _check(name: str, tensor: Tensor, dtype: torch.dtype, *shape: int | None) ->
 
 def _allocate_linear(rows: Tensor, weight: Tensor) -> list[Tensor]:
     check_dtype("weight", weight)
-    _check("weight", weight, weight.dtype, None, None)
-    _check("rows", rows, weight.dtype, None, weight.shape[1])
+    _check("weight", weight, weight.dtype, _CPU, None, None)
+    _check("rows", rows, weight.dtype, _CPU, None, weight.shape[1])
     return [rows.new_empty(rows.shape[0], weight.shape[0])]
 
 
@@ -63,16 +68,16 @@ def _allocate_attention(*call: Tensor) -> list[Tensor]:
     query, key, value, keys, values, targets, planes, mask = call
     check_dtype("keys", keys)
     dtype = keys.dtype
-    _check("keys", keys, dtype, None, None, None, None, None)
-    _check("values", values, dtype, *keys.shape)
+    _check("keys", keys, dtype, _CPU, None, None, None, None, None)
+    _check("values", values, dtype, _CPU, *keys.shape)
     heads, capacity, head_dim = keys.shape[2:]
-    _check("query", query, dtype, None, None, head_dim)
+    _check("query", query, dtype, _CPU, None, None, head_dim)
     rows = query.shape[0]
-    _check("key", key, dtype, rows, heads, head_dim)
-    _check("value", value, dtype, rows, heads, head_dim)
-    _check("targets", targets, torch.int64, rows, None, heads)
-    _check("planes", planes, torch.int64, rows)
-    _check("mask", mask, dtype, rows, None)
+    _check("key", key, dtype, _CPU, rows, heads, head_dim)
+    _check("value", value, dtype, _CPU, rows, heads, head_dim)
+    _check("targets", targets, torch.int64, _CPU, rows, None, heads)
+    _check("planes", planes, torch.int64, _CPU, rows)
+    _check("mask", mask, dtype, _CPU, rows, None)
     if not (keys.is_contiguous() and values.is_contiguous() and keys.numel()):
         raise ValueError("keys and values must be contiguous, and not empty")
     if query.shape[1] % heads:
@@ -113,5 +118,77 @@ decode_attention = define_op(
     allocate=_allocate_attention,
     fill=_fill_attention,
     reference=lambda *call: [reference.decode_attention(*call)],
+    backward="reference",
+)
+
+
+def _allocate_cached(*call: Any) -> list[Tensor]:
+    query, key, value, keys, values, slots, table, lines, positions, _, window = call
+    check_dtype("keys", keys)
+    dtype, device = keys.dtype, keys.device
+    _check("keys", keys, dtype, device, None, None, None)
+    slot_count, kv_heads, dim = keys.shape
+    _check("values", values, dtype, device, slot_count, kv_heads, None)
+    _check("query", query, dtype, device, None, None, dim)
+    (rows, heads, _), value_dim = query.shape, values.shape[2]
+    _check("key", key, dtype, device, rows, kv_heads, dim)
+    _check("value", value, dtype, device, rows, kv_heads, value_dim)
+    _check("slots", slots, torch.int64, device, rows)
+    _check("table", table, torch.int32, device, None, None)
+    _check("lines", lines, torch.int64, device, rows)
+    _check("positions", positions, torch.int64, device, rows)
+    if not (keys.is_contiguous() and values.is_contiguous() and keys.numel() and value_dim):
+        raise ValueError("keys and values must be contiguous, and not empty")
+    if heads % kv_heads:
+        raise ValueError(f"query must have a multiple of {kv_heads} heads, got {heads}")
+    if window < 0:
+        raise ValueError(f"window must be positive, or 0 for none, got {window}")
+    return [query.new_empty(rows, heads, value_dim)]
+
+
+def _fill_cached(outputs: list[Tensor], *call: Any) -> None:
+    query, key, value, keys, values, slots, table, lines, positions, scale, window = call
+    if not query.numel():
+        return
+    (rows, heads, dim), (slot_count, kv_heads, value_dim) = query.shape, values.shape
+    table = table if table.stride(1) == 1 else table.contiguous()
+    args = {
+        "query": query.contiguous(),
+        "key": key.contiguous(),
+        "value": value.contiguous(),
+        "keys": keys,
+        "values": values,
+        "slots": slots.contiguous(),
+        "table": table,
+        "lines": lines.contiguous(),
+        "positions": positions.contiguous(),
+        "output": outputs[0],
+        "dtype": DTYPE_NAMES[keys.dtype],
+        "rows": rows,
+        "kv_heads": kv_heads,
+        "group": heads // kv_heads,
+        "dim": dim,
+        "value_dim": value_dim,
+        "slot_count": slot_count,
+        "line_count": table.shape[0],
+        "capacity": table.shape[1],
+        "line_stride": table.stride(0),
+        "scale": scale,
+        "window": window,
+    }
+    if launch("cached_attention", args, query):
+        raise ValueError(
+            f"slots and the table's entries must be below {slot_count}, and lines and positions "
+            f"must lie in the table, of shape {list(table.shape)}"
+        )
+
+
+cached_attention = define_op(
+    "cached_attention(Tensor query, Tensor key, Tensor value, Tensor(a!) keys, Tensor(b!) values, "
+    "Tensor slots, Tensor table, Tensor lines, Tensor positions, float scale, int window) "
+    "-> Tensor",
+    allocate=_allocate_cached,
+    fill=_fill_cached,
+    reference=lambda *call: [reference.cached_attention(*call)],
     backward="reference",
 )
