@@ -131,36 +131,6 @@ def test_bad_input(name, values, message):
         tiny_model()(torch.tensor([[1, 2, 3]]), **{name: torch.tensor(values)})
 
 
-def test_a_head_that_does_more_than_its_weight_is_refused():
-    class Capped(torch.nn.Linear):
-        def forward(self, x):
-            return super().forward(x).tanh()
-
-    model, ids = tiny_model(), torch.randint(64, (1, 3))
-    patched = torch.nn.Linear(32, 64)
-    patched.forward = Capped(32, 64).forward
-    for head in (torch.nn.Sequential(model.lm_head, torch.nn.Tanh()), Capped(32, 64), patched):
-        model.lm_head = head
-        with pytest.raises(TypeError, match=r"lm_head, which must be a plain nn.Linear"):
-            model(ids, labels=ids)
-
-
-def test_a_hook_on_the_head_is_not_passed_over_in_silence():
-    model, ids = tiny_model(), torch.randint(64, (1, 3))
-    scaling = model.lm_head.register_forward_hook(lambda _, __, logits: logits / 8)
-    with scaling, pytest.warns(UserWarning, match="the loss ignores its hooks"):
-        model(ids, labels=ids)
-    torch.nn.utils.spectral_norm(model.lm_head)
-    with pytest.raises(TypeError, match="the hook that computes its weight"):
-        model(ids, labels=ids)
-
-    model = tiny_model()
-    torch.nn.utils.parametrizations.weight_norm(model.lm_head)
-    expected = summed_by_hand(model, ids[0], ids[0], "full", None) / 2
-    model.objective = {"exit_entropy_weight": 0.1, "round_cost": 0.02}
-    assert_close(gradients(model, model(ids, labels=ids).loss), gradients(model, expected))
-
-
 def test_the_count_of_labels():
     model, ids = tiny_model(), torch.randint(64, (1, 3))
 

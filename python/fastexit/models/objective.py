@@ -1,6 +1,5 @@
-"""The decoder's training loss, through the fused output head."""
+"""A looped model's training loss."""
 
-import warnings
 from collections.abc import Mapping
 from numbers import Real
 from typing import Any, cast
@@ -9,10 +8,10 @@ import torch
 from torch import Tensor, nn
 
 from fastexit._core.checks import as_float, check_choice, check_values
+from fastexit.losses.expected import expected_loss
 from fastexit.losses.linear import linear_expected_loss
-from fastexit.models.documents import IGNORED
+from fastexit.models.head import IGNORED, plain_weights, round_losses
 from fastexit.models.trajectory import Trajectory
-from fastexit.models.weights import has_other_forward
 from fastexit.ops.states import select_states
 
 TERMS = ("exit_entropy_weight", "prior", "prior_weight", "round_cost")
@@ -48,28 +47,6 @@ def from_json(saved: object, has_gate: bool) -> dict[str, Any]:
     return terms
 
 
-def _check_head(head: nn.Module) -> None:
-    """The fused loss takes the head's weight, and never calls the head."""
-    is_plain = type(head).forward.__module__.startswith(("torch.nn.", "fastexit."))
-    if not isinstance(head, nn.Linear) or not is_plain or has_other_forward(head):
-        raise TypeError(
-            f"labels= multiplies by the weight of lm_head, which must be a plain nn.Linear, got "
-            f"{type(head).__name__}. For another head, make the loss from .logits"
-        )
-    if head._forward_pre_hooks and "weight" in vars(head):
-        raise TypeError(
-            "labels= does not call lm_head, so the hook that computes its weight would not run. "
-            "Use torch.nn.utils.parametrize, or make the loss from .logits"
-        )
-    # A hook that only watches is harmless, and a warning cannot be traced.
-    if (head._forward_hooks or head._forward_pre_hooks) and not torch.compiler.is_compiling():
-        warnings.warn(
-            "labels= does not call lm_head, so the loss ignores its hooks. If they change the "
-            "logits, make the loss from .logits",
-            stacklevel=2,
-        )
-
-
 def _as_divisor(count: Tensor | float) -> Tensor | float:
     """A count may be a fraction, once it is averaged over ranks. With 0, the sum is 0 too."""
     name = "num_items_in_batch"
@@ -85,8 +62,23 @@ def _as_divisor(count: Tensor | float) -> Tensor | float:
     return count.masked_fill(count == 0, 1).reshape(())
 
 
+def _expected_loss(
+    head: nn.Module, states: Tensor, targets: Tensor, options: dict[str, Any]
+) -> tuple[Tensor, Tensor]:
+    if (weights := plain_weights(head)) is not None:
+        weight, bias = weights
+        found = linear_expected_loss(
+            states, weight, targets, bias=bias, ignore_index=IGNORED, return_losses=True, **options
+        )
+        return cast(tuple[Tensor, Tensor], found)
+    losses = round_losses(head, states, targets)
+    if "logits" not in options:
+        options = options | {"probs": torch.ones_like(losses)}
+    return expected_loss(losses, mask=targets != IGNORED, **options), losses.detach()
+
+
 def token_loss(
-    head: nn.Linear,
+    head: nn.Module,
     packed: Trajectory,
     last: Tensor | None,
     targets: Tensor,
@@ -98,7 +90,6 @@ def token_loss(
     `last` is the index of the last round that each token ran, or None if they all ran every one.
     The loss is the sum over `count`, or else the mean.
     """
-    _check_head(head)
     divisor = None if count is None else _as_divisor(count)
     states, gate_logits = packed.states, packed.gate_logits
     rounds, options = states.shape[1], dict(objective)
@@ -107,17 +98,8 @@ def token_loss(
     else:
         last = torch.full_like(targets, rounds - 1) if last is None else last
         states = select_states(states, last)[:, None]
-    found = linear_expected_loss(
-        states,
-        head.weight,
-        targets,
-        bias=head.bias,
-        ignore_index=IGNORED,
-        reduction="mean" if divisor is None else "sum",
-        return_losses=True,
-        **options,
-    )
-    loss, losses = cast(tuple[Tensor, Tensor], found)
+    options["reduction"] = "mean" if divisor is None else "sum"
+    loss, losses = _expected_loss(head, states, targets, options)
     if gate_logits is None:
         unread = torch.arange(rounds, device=targets.device) != cast(Tensor, last)[:, None]
         losses = torch.where(unread & (targets != IGNORED)[:, None], torch.nan, losses)
