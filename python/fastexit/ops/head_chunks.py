@@ -1,4 +1,4 @@
-"""Runs the output head a chunk of logits at a time. torch does the matrix products."""
+"""Runs the output head a chunk of logits at a time. torch does the matmuls."""
 
 from collections.abc import Iterator, Sequence
 from math import nan, prod
@@ -9,6 +9,7 @@ from torch import Tensor
 
 from fastexit._core.head import Head, Targets
 from fastexit.ops.allocation import quickly
+from fastexit.ops.build import HAS_BFLOAT16_PRODUCTS
 from fastexit.ops.launch import has_kernels, launch
 from fastexit.ops.row_layout import DTYPE_NAMES
 from fastexit.ops.signals import readout_signals
@@ -19,11 +20,13 @@ LEAST_CHUNK_BYTES = 32 * 2**20
 # chunk grows with the weight: to three quarters of a float32 gradient, or to half of it where
 # autocast's copy of the weight takes memory too.
 _CHUNK_BYTES_A_WEIGHT, _BESIDE_A_COPY = 3, 2
-# Matrix products work in tiles of rows, and a partial tile costs as much as a whole one.
+# Matmuls work in tiles of rows, and a partial tile costs as much as a whole one.
 _ROW_MULTIPLE = 64
 _LINE_BYTES = 128  # Of a GPU's cache, and two of a CPU's.
-# So much of a 16-bit product is still in the CPU's cache when it goes to or from float32.
+# So much of a 16-bit matmul is still in the CPU's cache when it goes to or from float32.
 _TILE_ROWS = 1024
+# Fewer rows take less time than converting the weight to float32 does.
+_ROWS_WORTH_WIDENING = 8
 # float16 logits take their gradient with the largest weight scaled to this, lest it underflow.
 _FLOAT16_PEAK = 2.0**15
 
@@ -38,7 +41,7 @@ class Gradients(NamedTuple):
 
 @quickly
 def empty_operand(like: Tensor, shape: Sequence[int], dtype: torch.dtype) -> list[Tensor]:
-    """On huge pages, since a product walks across the rows of its operands."""
+    """On huge pages, since a matmul walks across the rows of its operands."""
     return [like.new_empty(shape, dtype=dtype)]
 
 
@@ -73,8 +76,29 @@ def _chunk_rows(head: Head, rows: int, buffers: int = 1) -> int:
     return min(rows, -(-rows // (chunks * step)) * step)
 
 
+def _is_emulated(operand: Tensor) -> bool:
+    """Whether the device lacks a matmul for this 16-bit dtype, so that float32 tiles must serve.
+
+    torch's stand-in takes many times as long on a CPU, and on a GPU refuses a float32 result.
+    """
+    is_bfloat16 = operand.dtype is torch.bfloat16
+    if operand.is_cuda:
+        return is_bfloat16 and torch.cuda.get_device_capability(operand.device) < (8, 0)
+    return operand.is_cpu and operand.itemsize == 2 and not (is_bfloat16 and HAS_BFLOAT16_PRODUCTS)
+
+
+def _tiles(length: int) -> list[slice]:
+    return [slice(begin, begin + _TILE_ROWS) for begin in range(0, length, _TILE_ROWS)]
+
+
+def _linear(states: Tensor, weight: Tensor, bias: Tensor | None, out: Tensor | None) -> Tensor:
+    if bias is None:
+        return torch.mm(states, weight.T, out=out)
+    return torch.addmm(bias, states, weight.T, out=out)
+
+
 class _Projection:
-    """The head in the dtype of its products."""
+    """The head in the dtype of its matmuls."""
 
     def __init__(self, head: Head) -> None:
         self.weight = head.weight.to(head.dtype)
@@ -87,29 +111,37 @@ class _Projection:
         return empty_operand(self.weight, (rows, stride), self.weight.dtype)[0][:, :vocabulary]
 
     def logits(self, states: Tensor, buffer: Tensor) -> Tensor:
-        logits, vocabulary = buffer[: len(states)], len(self.weight)
-        # A CPU may sum a 16-bit product in a float32 buffer of its own, twice the result's size.
-        step = _TILE_ROWS if logits.is_cpu and logits.itemsize == 2 else vocabulary
-        for begin in range(0, vocabulary, step):
-            tile = slice(begin, begin + step)
-            if self.bias is None:
-                torch.mm(states, self.weight[tile].T, out=logits[:, tile])
+        logits = buffer[: len(states)]
+        is_emulated = len(states) >= _ROWS_WORTH_WIDENING and _is_emulated(states)
+        # A CPU may sum a 16-bit matmul in a float32 buffer of its own, twice the result's size.
+        in_tiles = is_emulated or (logits.is_cpu and logits.itemsize == 2)
+        states = states.float() if is_emulated else states
+        for tile in _tiles(len(self.weight)) if in_tiles else [slice(None)]:
+            weight = self.weight[tile].to(states.dtype)
+            bias = None if self.bias is None else self.bias[tile].to(states.dtype)
+            if is_emulated:
+                logits[:, tile] = _linear(states, weight, bias, None)
             else:
-                torch.addmm(self.bias[tile], states, self.weight[tile].T, out=logits[:, tile])
+                _linear(states, weight, bias, logits[:, tile])
         return logits
 
 
-def _add_product(total: Tensor, left: Tensor, right: Tensor) -> None:
+def _add_matmul(total: Tensor, left: Tensor, right: Tensor) -> None:
     """total += left @ right, where `total` may be float32 beside 16-bit factors."""
     if total.dtype is left.dtype:
         total.addmm_(left, right)
+    elif _is_emulated(left):
+        for inner in _tiles(len(right)):
+            wide = right[inner].float()
+            for rows in _tiles(len(total)):
+                total[rows].addmm_(left[rows, inner].float(), wide)
     elif total.is_cuda:
         torch.addmm(total, left, right, torch.float32, out=total)
     else:
         # Only CUDA multiplies into a wider type, and a float16 result could overflow.
         right = right.float() if right.dtype is torch.float16 else right
-        for part, factor in zip(total.split(_TILE_ROWS), left.split(_TILE_ROWS), strict=True):
-            part += factor.to(right.dtype) @ right
+        for rows in _tiles(len(total)):
+            total[rows].add_(left[rows].to(right.dtype) @ right)
 
 
 def _take_rows(state: Tensor, rows: Tensor) -> Tensor:
@@ -169,15 +201,15 @@ def fill_losses(
         cross_entropy_in_place(chunk, classes[begin:end], own if wanted else None, found[begin:end])
         if gradients.weight is not None:
             # An unused state may hold NaN, which a gradient of 0 would not cancel.
-            _add_product(gradients.weight, chunk.T, states.masked_fill_(own[:, None] == 0, 0))
+            _add_matmul(gradients.weight, chunk.T, states.masked_fill_(own[:, None] == 0, 0))
         if gradients.bias is not None:
-            _add_product(gradients.bias[:, None], chunk.T, states.new_ones(len(states), 1))
+            _add_matmul(gradients.bias[:, None], chunk.T, states.new_ones(len(states), 1))
         if sinks:
-            if unit is None:
+            if unit is None and not _is_emulated(chunk):
                 product = torch.mm(chunk, projection.weight, out=states)
             else:
                 product = torch.zeros_like(states, dtype=torch.float32)
-                _add_product(product, chunk, projection.weight)
+                _add_matmul(product, chunk, projection.weight)
             for index, taken, place in segments:
                 sinks[index].index_copy_(0, taken, product[place].to(sinks[index].dtype))
 
