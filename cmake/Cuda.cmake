@@ -32,13 +32,8 @@ if(NOT nvcc_version VERSION_GREATER_EQUAL 12.0)
   return()
 endif()
 
-if(NOT DEFINED CMAKE_CUDA_ARCHITECTURES AND "$ENV{CUDAARCHS}" STREQUAL "")
-  # Code for 80 also runs on 86 and 89. The last entry carries PTX, for cards newer than the list.
-  if(nvcc_version VERSION_GREATER_EQUAL 12.8)
-    set(CMAKE_CUDA_ARCHITECTURES 75-real 80-real 90-real 100-real 120)
-  else()
-    set(CMAKE_CUDA_ARCHITECTURES 70-real 80-real 90)
-  endif()
+if(NOT DEFINED CMAKE_CUDA_ARCHITECTURES)
+  include("${CMAKE_CURRENT_LIST_DIR}/CudaArchitectures.cmake")
 endif()
 
 set(CMAKE_CUDA_COMPILER "${FASTEXIT_NVCC}")

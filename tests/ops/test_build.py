@@ -2,6 +2,7 @@
 
 import os
 import runpy
+import shutil
 import subprocess
 import sys
 from contextlib import nullcontext
@@ -26,9 +27,39 @@ def test_a_card_that_the_build_does_not_fit_gets_one_warning(monkeypatch):
     monkeypatch.setattr(torch.cuda, "device", nullcontext)
     monkeypatch.setattr(torch.cuda, "get_device_capability", lambda _: (8, 6))
     monkeypatch.setattr(_native, "cuda_problem", lambda _: "no kernel image")
-    with pytest.warns(RuntimeWarning, match="cuda:99: no kernel image.*CUDAARCHS=86") as warned:
+    monkeypatch.setattr(_native, "cuda_architectures", "90")
+    advice = "cuda:99: no kernel image.*is 86; the build is for 90.*CUDAARCHS='90;86' pip install"
+    with pytest.warns(RuntimeWarning, match=advice) as warned:
         assert [launch.cuda_kernels_run_on(99) for _ in range(2)] == [False, False]
     assert len(warned) == 1
+
+
+EVERY_CARD = "75-real;80-real;90-real;100-real;120"
+
+
+@pytest.mark.skipif(not shutil.which("cmake"), reason="needs CMake")
+@pytest.mark.parametrize(
+    "smi, asked, chosen",
+    [
+        ("echo 8.6", "", "86"),
+        ("echo 9.0; echo 8.0; echo 9.0", "", "90;80"),
+        ("echo 8.6", "80;90", "80;90"),
+        ("echo 8.6; echo 15.0", "", EVERY_CARD),
+        ("echo 'No devices were found'; exit 6", "", EVERY_CARD),
+        ("echo '[N/A]'", "", EVERY_CARD),
+        ("true", "", EVERY_CARD),
+    ],
+)
+def test_the_build_is_for_the_visible_cards(tmp_path, smi, asked, chosen):
+    for name, script in {"nvidia-smi": smi, "nvcc": r"printf 'sm_%s\n' 80 86 90 100"}.items():
+        (tmp_path / name).write_text(f"#!/bin/sh\n{script}\n")
+        (tmp_path / name).chmod(0o755)
+    options = f"-DFASTEXIT_NVCC={tmp_path / 'nvcc'}", "-Dnvcc_version=13.0"
+    command = shutil.which("cmake"), *options, "-P", ROOT / "cmake" / "CudaArchitectures.cmake"
+    printed = subprocess.check_output(
+        command, env=os.environ | {"PATH": str(tmp_path), "CUDAARCHS": asked}, text=True
+    )
+    assert f"building for CUDAARCHS={chosen}\n" in printed
 
 
 def test_without_a_kernel_the_reference_serves(monkeypatch):

@@ -26,10 +26,15 @@ def cuda_kernels_run_on(index: int) -> bool:
         problem = _native.cuda_problem(index)
     if problem:
         major, minor = torch.cuda.get_device_capability(index)
+        built, needed = _native.cuda_architectures.split(), f"{major}{minor}"
+        builds = f"; the build is for {', '.join(built)}" if built else ""
+        wanted = ";".join(dict.fromkeys([*(x for x in built if x[0].isdigit()), needed]))
         warnings.warn(
-            f"fastexit is using its slower PyTorch reference on cuda:{index}: {problem}. Reinstall "
-            f"it with FASTEXIT_CUDA=ON CUDAARCHS={major}{minor}, and with an nvcc on PATH that is "
-            "no newer than the CUDA version that nvidia-smi shows.",
+            f"fastexit is using its slower PyTorch reference on cuda:{index}: {problem} (this "
+            f"card's architecture is {needed}{builds}). To rebuild it, run `FASTEXIT_CUDA=ON "
+            f"CUDAARCHS='{wanted}' pip install --force-reinstall --no-deps --no-cache-dir .` in "
+            "its source folder, with an nvcc on PATH that is no newer than the CUDA version that "
+            "nvidia-smi shows.",
             RuntimeWarning,
             stacklevel=2,
         )
