@@ -7,8 +7,12 @@ PYTHON := $(if $(VENV),$(VENV)/bin/python,python3)
 TOOLS := $(if $(VENV),$(VENV)/ready)
 NATIVE_SOURCES = $(shell find csrc tests -name '*.h' -o -name '*.cpp' -o -name '*.cu' -o -name '*.cuh')
 
-# One architecture keeps a development build short.
-export CUDAARCHS ?= $(if $(shell nvidia-smi -L 2>/dev/null | grep '^GPU'),native,90)
+# WORKERS=0 runs the tests in one process, as a debugger needs.
+WORKERS ?= auto
+IN_PARALLEL = -p tests.workers -p no:benchmark -n $(WORKERS) --maxprocesses=8 --dist=worksteal
+
+# One architecture keeps a development build short. With a GPU, the build picks it.
+export CUDAARCHS ?= $(if $(shell nvidia-smi -L 2>/dev/null | grep '^GPU'),,90)
 
 .PHONY: demo studies test test-python test-versions test-install bench headroom lint format build gpu-check
 
@@ -27,10 +31,10 @@ studies: build
 	$(PYTHON) -m examples.study.summary
 
 test: test-python
-	$(PYTHON) -m tests.emulation.run
+	$(PYTHON) -m tests.emulation.run $(IN_PARALLEL)
 
 test-python: build
-	$(PYTHON) -m pytest -q $(TESTS)
+	$(PYTHON) -m pytest -q $(IN_PARALLEL) $(TESTS)
 
 # The oldest supported torch, the newest that pip offers, and Clang, each in its own environment.
 test-versions:

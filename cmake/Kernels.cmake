@@ -47,7 +47,11 @@ if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64")
   # The -mno flags keep each variant its own when CXXFLAGS asks for more.
   add_instruction_set(Baseline -mno-avx)
   add_instruction_set(Avx2 -mavx2 -mfma -mf16c -mno-avx512f)
-  add_instruction_set(Avx512 -mavx512f -mavx512bw -mavx512dq -mavx512vl -mfma -mf16c)
+  if(FASTEXIT_WITHOUT_AVX512)  # For a test build, on a machine that could not run it.
+    target_compile_definitions(_native PRIVATE FASTEXIT_WITHOUT_AVX512)
+  else()
+    add_instruction_set(Avx512 -mavx512f -mavx512bw -mavx512dq -mavx512vl -mfma -mf16c)
+  endif()
   target_compile_definitions(_native PRIVATE FASTEXIT_X86_VARIANTS)
 else()
   add_instruction_set(Baseline)

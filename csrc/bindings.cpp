@@ -34,7 +34,9 @@ std::atomic<int64_t> launch_counts[std::size(kBackendNames)];
 template <class Args>
 cpu::Status run_on_cpu(Isa isa, const Args& args, int threads) {
 #ifdef FASTEXIT_X86_VARIANTS
+#ifndef FASTEXIT_WITHOUT_AVX512
   if (isa == Isa::kAvx512) return cpu::run<Isa::kAvx512>(args, threads);
+#endif
   if (isa == Isa::kAvx2) return cpu::run<Isa::kAvx2>(args, threads);
 #endif
   return cpu::run<Isa::kBaseline>(args, threads);

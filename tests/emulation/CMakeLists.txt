@@ -2,6 +2,11 @@
 cmake_minimum_required(VERSION 3.24)
 project(fastexit_emulation LANGUAGES CXX)
 
+# The package's own build shows that this code compiles. Here it is only worth building to run it.
+include(CheckCXXSourceRuns)
+check_cxx_source_runs(
+  [[int main() { return __builtin_cpu_supports("avx512f") != 0; }]] FASTEXIT_WITHOUT_AVX512)
+
 # Alignment catches a wide access that a GPU would refuse, and bounds an overrun local array.
 add_compile_options(-O1 -g1 -fsanitize=address,alignment,bounds -fno-sanitize-recover=all
   -fno-sanitize-address-use-after-scope -Wno-unknown-pragmas -fno-strict-aliasing
