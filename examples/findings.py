@@ -21,13 +21,14 @@ LABEL_FREE = (
 
 def freeze(kinds, validation: fx.Recording, drop: float, group=None) -> list[policies.Policy]:
     """The cheapest policy of each class within `drop` of the best fixed depth, or else its best."""
-    depths = fx.sweep(policies.FixedDepth, validation, group=group)
     # Where more rounds hurt, full depth would be too easy a standard.
-    drop -= depths.accuracy.max().item() - depths.final_accuracy
+    best = fx.calibrate(policies.FixedDepth, validation, group=group)
+    # The studies fit their validation rows, and report on test rows what that costs.
+    constraint = {"max_accuracy_drop": drop, "baseline": best, "confidence": None}
     frozen = []
     for kind in kinds:
         try:
-            frozen.append(fx.calibrate(kind, validation, max_accuracy_drop=drop, group=group))
+            frozen.append(fx.calibrate(kind, validation, **constraint, group=group))
         except ValueError:
             frozen.append(fx.calibrate(kind, validation, group=group))
     return frozen

@@ -1,11 +1,13 @@
 """What a release wrote, and its answers on those files, for `test_released.py`.
 
-tests/data/release-0.1 comes from `python -m tests.released FOLDER`, with the package of commit
-b03a33c first on PYTHONPATH. It is never written again: a new release gets a folder of its own.
+tests/data/release-9b41fe0 comes from `python -m tests.released FOLDER`, with the package of that
+commit first on PYTHONPATH, and tests/data/release-0.1 likewise from b03a33c. Neither is ever
+written again: a new release gets a folder of its own.
 """
 
 import json
 import sys
+from dataclasses import replace
 from pathlib import Path
 
 import fastexit as fx
@@ -13,10 +15,9 @@ import torch
 from fastexit import policies as p
 from fastexit.models import DecoderConfig, LoopedDecoder
 
-from tests import signatures
 from tests.evaluation.rows import hard_rows
 
-RELEASED = Path(__file__).parent / "data" / "release-0.1"
+DATA = Path(__file__).parent / "data"
 EVERY_LIVE_POLICY = p.AnyOf(
     p.CdfThreshold(0.8, min_rounds=2),
     p.Sampled(),
@@ -35,6 +36,8 @@ EVERY_LIVE_POLICY = p.AnyOf(
         p.CosineAtLeast(0.999, min_rounds=3),
     ),
 )
+WITH_SCORE = p.AnyOf(*EVERY_LIVE_POLICY.policies, p.ScoreAtLeast(0.75, min_rounds=2))
+OBJECTIVE = {"exit_entropy_weight": 0.1, "round_cost": 0.05}
 # Nothing is left at its default, so a setting that is lost on the way shows.
 CONFIG = DecoderConfig(
     vocab_size=11, hidden_size=8, mlp_size=12, layers=2, heads=2, rounds=3, kv_heads=1, head_dim=6,
@@ -48,11 +51,14 @@ def answers(folder):
         p.load(folder / "policy.json"),
         fx.Recording.load(folder / "recording.safetensors"),
     )
-    members = [*policy.policies[:-1], *policy.policies[-1].policies]
-    report = fx.evaluate(policy.policies[0], rows)
+    members = [one for part in policy.policies for one in getattr(part, "policies", [part])]
+    # Under the file's own rule, only the exits that were recorded can be scored.
+    report = fx.evaluate(policy.policies[0], replace(rows, cache_rule=None, rounds_run=5))
+    recorded = fx.evaluate(None, rows)
     model = LoopedDecoder.from_pretrained(folder / "checkpoint", dtype=torch.float64)
     prompt = torch.tensor([[1, 7, 4]])
-    run, made = model(prompt), model.generate(prompt, 6, policy=p.CdfThreshold(0.7))
+    options = {"policy": p.CdfThreshold(0.7), "cache_rule": "copy_exit", "prefill": "full"}
+    run, made = model(prompt), model.generate(prompt, 6, **options)
     return {
         **{
             f"exits of {one}": one.decide(rows.signals).tolist()
@@ -60,6 +66,8 @@ def answers(folder):
             if one != p.Sampled()
         },
         "report": [report.rows, report.accuracy, report.mean_rounds, report.oracle_accuracy],
+        "recorded": [recorded.loss, recorded.mean_rounds, recorded.clusters],
+        "objective": model(prompt, labels=prompt).loss.item(),
         "rows by": [[value, part.rows] for value, part in report.by.items()],
         "logits": run.logits[0, -1].tolist(),
         "gate logits": run.gate_logits[0].tolist(),
@@ -78,12 +86,15 @@ def write(folder):
     model = LoopedDecoder(CONFIG)
     for weight in model.parameters():
         torch.nn.init.normal_(weight, std=0.5)
+    model.objective.update(OBJECTIVE)
     model.save_pretrained(folder / "checkpoint")
-    EVERY_LIVE_POLICY.save(folder / "policy.json")
+    WITH_SCORE.save(folder / "policy.json")
     rows, mask, by = hard_rows(12), torch.arange(12) % 5 > 0, torch.arange(12) % 3
-    recording = fx.Recording(rows.signals, rows.correct, mask, by=by, cache_rule="copy_exit")
+    signals = fx.Signals.of(rows.signals, score=torch.rand(12, 5))
+    labels = rows.correct, mask, torch.rand(12, 5), torch.arange(12) // 2
+    ran = torch.arange(12) % 5 + 1
+    recording = fx.Recording(signals, *labels, by=by, cache_rule="copy_exit", rounds_run=ran)
     recording.save(folder / "recording.safetensors")
-    write_lines(folder / "signatures.json", signatures.describe())
     write_lines(folder / "answers.json", answers(folder))
 
 

@@ -1,4 +1,4 @@
-"""Every public name with its parameters, and the ways in which those may change."""
+"""Every public name with its parameters."""
 
 import inspect
 from dataclasses import fields, is_dataclass
@@ -47,30 +47,3 @@ def describe():
         if inspect.isclass(value):
             described |= {f"{path}.{name}": found for name, found in members(value)}
     return described
-
-
-def _split(written):
-    """The parameters that have a place, and the others."""
-    end = next((k for k, one in enumerate(written) if one[0] == "*"), len(written))
-    return written[:end], [one for one in written[end:] if one != "*"]
-
-
-def still_takes(old, new):
-    """Whether every call that fitted `old` fits `new`, and means the same."""
-    if old is None or new is None:
-        return old is new
-
-    def keeps(before, after):  # What was required may gain a default.
-        return after == before or after.startswith(f"{before}=")
-
-    (old_places, old_named), (places, named) = _split(old), _split(new)
-    trailing = places[len(old_places) :]
-    takes_any_number = any(one[0] == "*" and one[1] != "*" for one in old_named)
-    added = [one for one in trailing + named if not any(keeps(x, one) for x in old_named)]
-    return (
-        len(places) >= len(old_places)
-        and all(map(keeps, old_places, places))
-        and not (trailing and takes_any_number)
-        and all(any(keeps(before, after) for after in trailing + named) for before in old_named)
-        and all("=" in one or one[0] == "*" for one in added)
-    )

@@ -106,13 +106,6 @@ def test_no_import_is_relative():
     ] == []
 
 
-def test_one_class_is_called_comparison():
-    from fastexit.policies.comparisons import Comparison as released_base
-
-    assert issubclass(fx.policies.KlBelow, released_base)
-    assert released_base.__name__ != fx.evaluation.Comparison.__name__ == "Comparison"
-
-
 def test_examples_use_the_public_api_alone():
     public = {path for path, _ in signatures.public_objects()} | set(signatures.MODULES)
     for path in (ROOT / "examples").rglob("*.py"):

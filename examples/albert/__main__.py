@@ -69,7 +69,9 @@ class Study:
         dev = exits.record(self.model, gate, **load_file(self.folder / "dev-states.safetensors"))
         rules = {report.FULL: policies.FixedDepth(self.model.rounds)}
         for name, kind in KINDS.items():
-            rules[name] = fx.calibrate(kind, dev, max_accuracy_drop=self.options.drop)
+            rules[name] = fx.calibrate(
+                kind, dev, max_accuracy_drop=self.options.drop, confidence=None
+            )
             rules[name].save(self.folder / f"{name}.json")
         self.score("dev", rules, dev)
 

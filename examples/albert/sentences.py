@@ -1,5 +1,7 @@
 """Labelled sentences, from files of `text<TAB>label` lines."""
 
+import codecs
+import csv
 from pathlib import Path
 from typing import NamedTuple
 
@@ -22,18 +24,33 @@ class Batch(NamedTuple):
     labels: Tensor  # [rows]
 
 
+def read_lines(path: Path) -> list[str]:
+    """A spreadsheet's "Unicode text" is UTF-16."""
+    is_wide = path.read_bytes().startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
+    return path.read_text(encoding="utf-16" if is_wide else "utf-8-sig").split("\n")
+
+
+def fields(line: str) -> list[str]:
+    """Each line is read alone, so that a quote which never closes cannot swallow the next."""
+    try:
+        return next(csv.reader([line], delimiter="\t", strict=True))
+    except csv.Error:  # Its quotes are part of the text, as in: "Heat" is long.
+        return line.split("\t")
+
+
 def read_sentences(
     path: Path, tokenizer: PreTrainedTokenizerBase, max_tokens: int
 ) -> list[Sentence]:
     sentences = []
-    for number, line in enumerate(path.read_text(encoding="utf-8-sig").split("\n"), 1):
-        text, tab, label = line.rstrip().rpartition("\t")
-        is_header = number == 1 and label == "label"
-        if is_header or not line.strip():
+    for number, line in enumerate(read_lines(path), 1):
+        if not line.strip():
             continue
-        if not tab or label not in LABELS:
+        *cells, label = fields(line.rstrip())
+        if number == 1 and label == "label":
+            continue
+        if not cells or label not in LABELS:
             raise ValueError(f"{path}, line {number}: expected text, a tab, then 0 or 1")
-        tokens = tokenizer(text, verbose=False).input_ids
+        tokens = tokenizer("\t".join(cells), verbose=False).input_ids
         if len(tokens) > max_tokens:
             raise ValueError(
                 f"{path}, line {number}: {len(tokens)} tokens, but the model takes {max_tokens}"

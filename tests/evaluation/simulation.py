@@ -4,14 +4,14 @@
 """
 
 from collections import Counter
-from dataclasses import dataclass
-from functools import cache
+from dataclasses import dataclass, replace
+from functools import cache, partial
 
 import fastexit as fx
 import torch
 from fastexit import policies as p
 
-ROUNDS, LOSS_BOUND = 4, 12.0
+ROUNDS, LOSS_BOUND, SPOILED = 4, 12.0, 0.1
 PAIR = p.ScoreAtLeast(0.5), p.FixedDepth(ROUNDS)
 
 
@@ -93,22 +93,50 @@ def coverage(source, draws, trials, clustered=True):
     return {name: count / trials for name, count in covered.items()}
 
 
-def guarantee(source, draws, trials, clustered=True, **demand):
-    """The shares of trials in which the demand is broken, and refused, and the mean rounds."""
-    if "max_loss_increase" in demand and "confidence" in demand:
-        demand["loss_bounds"] = 0, LOSS_BOUND
+def run(rows, policy):
+    """As under copy_exit, exits do harm that the full-depth recording does not show."""
+    if policy is None:
+        return replace(rows, cache_rule="copy_exit")
+    index = policy.decide(rows.signals)
+    spoiled = ((index < ROUNDS - 1) & (rows.signals.score[:, -1] * 1000 % 1 < SPOILED))[:, None]
+    labels = {
+        "correct": rows.correct & ~spoiled,
+        "loss": (rows.loss + spoiled).clamp(max=LOSS_BOUND),
+    }
+    return replace(rows, **labels, cache_rule="copy_exit", rounds_run=index + 1, policy=policy)
+
+
+def true_figures(source, thresholds, reruns):
+    """The population's accuracy, loss and mean rounds at each threshold."""
+    whole = population(source)[0]
+    if not reruns:
+        curve = fx.sweep(p.ScoreAtLeast, whole, thresholds=thresholds)
+        return curve.accuracy, curve.loss, curve.mean_rounds
+    figures = []
+    for threshold in thresholds:
+        ran = run(whole, p.ScoreAtLeast(threshold))
+        index = ran.rounds_run[:, None] - 1
+        each = ran.correct.gather(1, index), ran.loss.gather(1, index), ran.rounds_run
+        figures.append([x.double().mean() for x in each])
+    return torch.tensor(figures).T
+
+
+def guarantee(source, draws, trials, clustered=True, reruns=False, **constraint):
+    """The shares of trials in which the limit is broken, and refused, and the mean rounds."""
     thresholds = []
     for sample in samples(source, draws, trials, clustered):
         try:
-            thresholds.append(fx.calibrate(p.ScoreAtLeast, sample, **demand).threshold)
+            rows = partial(run, sample) if reruns else sample
+            thresholds.append(fx.calibrate(p.ScoreAtLeast, rows, **constraint).threshold)
         except ValueError as error:
-            assert "takes at least" in str(error)
+            assert "can guarantee" in str(error)
     if not thresholds:
         return 0.0, 1.0, None
-    true = fx.sweep(p.ScoreAtLeast, population(source)[0], thresholds=thresholds)
-    broken = true.final_accuracy - true.accuracy > demand.get("max_accuracy_drop", 1)
-    broken |= true.loss - true.final_loss > demand.get("max_loss_increase", LOSS_BOUND)
-    return int(broken.sum()) / trials, 1 - len(thresholds) / trials, float(true.mean_rounds.mean())
+    accuracy, loss, mean_rounds = true_figures(source, thresholds, reruns)
+    baseline = fx.evaluate(constraint.get("baseline"), population(source)[0])
+    broken = baseline.accuracy - accuracy > constraint.get("max_accuracy_drop", 1)
+    broken |= loss - baseline.loss > constraint.get("max_loss_increase", LOSS_BOUND)
+    return int(broken.sum()) / trials, 1 - len(thresholds) / trials, float(mean_rounds.mean())
 
 
 def print_coverage(trials):
@@ -126,18 +154,30 @@ def print_coverage(trials):
             print(name, draws, *(f"{share:.1%}" for share in least), sep=" | ", flush=True)
 
 
-def print_guarantees(on_rows, on_documents):
-    print("source | draws | demand | broken | refused | mean rounds")
+LIMITS = {
+    "accuracy": {"max_accuracy_drop": 0.02},
+    "loss with bounds": {"max_loss_increase": 0.1, "loss_bounds": (0, LOSS_BOUND)},
+    "loss": {"max_loss_increase": 0.1},
+}
+
+
+def print_guarantees(trials):
+    def show(name, draws, limit, **options):
+        found = guarantee(SOURCES[name], draws, trials, **LIMITS[limit], **options)
+        print(name, draws, limit, options or "", *found, sep=" | ", flush=True)
+
+    print("source | draws | limit | options | broken | refused | mean rounds")
     for name, source in SOURCES.items():
-        trials = on_rows if source.tokens == 1 else on_documents
-        for draws in () if "rare" in name else (300, 3000) if source.tokens == 1 else (20, 600):
-            for demand in ({"max_accuracy_drop": 0.02}, {"max_loss_increase": 0.1}):
-                for clustered in (True, False)[: 1 + (draws == 20)]:
-                    found = guarantee(source, draws, trials, clustered, confidence=0.95, **demand)
-                    label = name + ", without cluster=" * (not clustered)
-                    print(label, draws, demand, *found, sep=" | ", flush=True)
+        for draws in (
+            () if "rare" in name else (300, 2000) if source.tokens == 1 else (20, 100, 600)
+        ):
+            for limit in ["loss"] if draws <= 100 else LIMITS:
+                show(name, draws, limit)
+    for limit in ("accuracy", "loss"):
+        for options in ({"confidence": None}, {"baseline": PAIR[0]}, {"reruns": True}):
+            show("rows", 2000, limit, **options)
 
 
 if __name__ == "__main__":
     print_coverage(trials=1000)
-    print_guarantees(on_rows=3000, on_documents=300)
+    print_guarantees(trials=300)

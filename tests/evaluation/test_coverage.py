@@ -12,7 +12,15 @@ from fastexit.evaluation import guarantees
 from pytest import approx
 
 from tests.evaluation.rows import hard_rows
-from tests.evaluation.simulation import PAIR, SOURCES, Source, coverage, guarantee, samples
+from tests.evaluation.simulation import (
+    LOSS_BOUND,
+    PAIR,
+    SOURCES,
+    Source,
+    coverage,
+    guarantee,
+    samples,
+)
 
 
 @pytest.mark.parametrize(
@@ -72,19 +80,36 @@ def test_a_subset_has_its_own_clusters():
     assert "may miss a kind that makes up 53%" in str(part)
 
 
+def test_documents_are_clusters_by_default():
+    fails = (torch.arange(200) < 4)[:, None, None] & torch.tensor([True, False])
+    correct = ~fails.expand(200, 100, 2)
+    rows = fx.Recording(fx.Signals(answer=correct), correct)
+    assert fx.evaluate(p.FixedDepth(1), rows).clusters == 200
+    assert fx.calibrate(p.FixedDepth, rows, max_accuracy_drop=0.025) == p.FixedDepth(2)
+    tokens = torch.arange(20_000).view(200, 100)
+    assert fx.calibrate(p.FixedDepth, rows, cluster=tokens, max_accuracy_drop=0.025).rounds == 1
+
+
 def test_one_cluster_says_nothing():
     report = fx.evaluate(p.Act(), hard_rows(50), cluster=torch.tensor(7))
     assert (report.intervals["accuracy"], report.intervals["mean_rounds"]) == ((0, 1), (1, 5))
 
 
 @pytest.mark.parametrize(
-    "demand", [{"max_accuracy_drop": 0.05}, {"max_loss_increase": 0.2}], ids=str
+    "demand",
+    [
+        {"max_accuracy_drop": 0.05},
+        {"max_loss_increase": 0.2, "loss_bounds": (0, LOSS_BOUND)},
+        {"max_loss_increase": 0.2},
+    ],
+    ids=str,
 )
 def test_a_guarantee_on_documents_holds_and_is_not_idle(demand):
     source = Source(8, failing=0.1)
     broken, refused, rounds = guarantee(source, 500, 40, confidence=0.8, **demand)
     assert broken <= 0.2 and refused == 0 and rounds < 3.9
-    assert guarantee(source, 500, 40, **demand)[0] > 0.3
+    fitted = demand | {"confidence": None, "loss_bounds": None}
+    assert guarantee(source, 500, 40, **fitted)[0] > 0.3
 
 
 @pytest.mark.parametrize("uneven", [False, True])

@@ -4,7 +4,7 @@ import fastexit as fx
 import pytest
 import torch
 from fastexit import policies as p
-from fastexit.evaluation import swaps
+from fastexit.evaluation import sorted_keys
 
 from tests.cuda_sort import SortingLikeCuda
 from tests.evaluation.rows import EXAMPLE, EXAMPLE_CORRECT, hard_rows
@@ -72,7 +72,7 @@ def test_nan_of_either_sign_under_cudas_sort(kind, monkeypatch):
     found = {name: either_sign(x) for name, x in vars(rows.signals).items() if x is not None}
     rows = fx.Recording(fx.Signals(**found), rows.correct)
     wanted = checked_points(fx.sweep(kind, rows), rows)
-    monkeypatch.setattr(swaps, "sort", swaps._sorted_on_device)
+    monkeypatch.setattr(sorted_keys, "sort", sorted_keys._sorted_on_device)
     with SortingLikeCuda():
         curve = fx.sweep(kind, rows)
     assert checked_points(curve, rows) == wanted
@@ -102,7 +102,7 @@ def test_counts(device):
     rows = hard_rows(200, device=device)
     for kind in (p.FixedDepth, p.Patience):
         whole = checked_points(fx.sweep(kind, rows), rows)
-        given = checked_points(fx.sweep(kind, rows, thresholds=range(1, 9)), rows)
+        given = checked_points(fx.sweep(kind, rows, thresholds=range(1, 6)), rows)
         assert set(given) == set(whole)
     assert fx.sweep(p.FixedDepth, rows).thresholds.tolist() == [5, 4, 3, 2, 1]
 
@@ -130,6 +130,8 @@ def test_the_signals_are_left_alone():
         (p.CdfThreshold, {"thresholds": 100}, "must list at least one"),
         (p.FixedDepth, {"thresholds": [1, 1.5, 2]}, "whole numbers"),
         (p.FixedDepth, {"min_rounds": 2}, "takes no min_rounds"),
+        (p.FixedDepth, {"thresholds": [1, 5]}, r"FixedDepth\(5\) runs.*max_rounds=5"),
+        (p.Act, {"min_rounds": 5}, "at least 5 rounds, but the recording has 4"),
         (p.Act, {"min_rounds": 0}, "min_rounds must be from 1"),
         (p.EntropyBelow, {}, "needs entropy"),
     ],
@@ -177,3 +179,22 @@ def test_every_point_is_exact_around_zero(kind, gate, dtype, flushes):
     with flushing_subnormals() if flushes else nullcontext():
         whole = checked_points(fx.sweep(kind, rows), rows)
         assert set(checked_points(fx.sweep(kind, rows, thresholds=typed), rows)) <= set(whole)
+
+
+def test_a_sweep_prints_as_a_table():
+    def lines(curve):
+        return [" ".join(line.split()) for line in str(curve).splitlines()]
+
+    assert lines(fx.sweep(p.FixedDepth, EXAMPLE, EXAMPLE_CORRECT, thresholds=[2, 4]))[1:] == [
+        "point setting mean rounds accuracy",
+        "0 2 2.00 100.00%",
+        "1 4 4.00 0.00%",
+        "full depth 0.00%",
+        "oracle 100.00%",
+    ]
+    curve = fx.sweep(
+        p.EntropyBelow, fx.Signals(entropy=torch.rand(500, 4)), loss=torch.rand(500, 4)
+    )
+    title, _, *points, _, _ = lines(curve)
+    assert title == f"EntropyBelow on 500 rows: 16 of {len(curve)} points"
+    assert [line.split()[2] for line in points] == [f"{4 - k / 5:.2f}" for k in range(16)]

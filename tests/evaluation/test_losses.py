@@ -74,7 +74,9 @@ def test_enough_rows_for_blocks_and_threads():
 
 def test_calibrating():
     def rounds(*labels, **demand):
-        return fx.calibrate(p.FixedDepth, EXAMPLE, *labels, loss=loss, **demand).rounds
+        return fx.calibrate(
+            p.FixedDepth, EXAMPLE, *labels, loss=loss, confidence=None, **demand
+        ).rounds
 
     loss = torch.tensor([[4.0, 3.0, 1.0, 2.0]])
     assert (rounds(), rounds(max_mean_rounds=2)) == (3, 2)
@@ -88,7 +90,10 @@ def test_rounding_breaks_no_tie():
     for other in torch.rand(20, 2, dtype=torch.float64):
         loss[0, 1:3] = other + 0.3
         for demand in ({}, {"max_loss_increase": 0}):
-            assert fx.calibrate(p.FixedDepth, EXAMPLE, loss=loss, **demand).rounds == 1
+            assert (
+                fx.calibrate(p.FixedDepth, EXAMPLE, loss=loss, confidence=None, **demand).rounds
+                == 1
+            )
 
 
 @pytest.mark.parametrize(
@@ -121,10 +126,10 @@ GUARANTEE = {"max_loss_increase": 0.1, "confidence": 0.9}
         ({"metric": "accuracy"}, "needs rows with correct="),
         ({"metric": "perplexity"}, "one of 'accuracy', 'loss'"),
         ({"metric": "loss", "max_loss_increase": 1}, "no part"),
-        ({"max_loss_increase": -3}, "the least that it adds here is -2"),
+        ({"max_loss_increase": -3, "confidence": None}, "the least that it adds here is -2"),
         ({"max_loss_increase": nan}, "must be finite"),
         ({"max_loss_increase": 1, "max_mean_rounds": 2}, "got both"),
-        (GUARANTEE, r"needs a bound.*loss_bounds=\(low, high\)"),
+        (GUARANTEE, "at least 2 rows"),
         (GUARANTEE | {"loss_bounds": 5}, "a pair"),
         (GUARANTEE | {"loss_bounds": (0, inf)}, "must be finite"),
         (GUARANTEE | {"loss_bounds": (0, 3)}, "must lie within.*got 4"),

@@ -1,6 +1,7 @@
 import json
 import os
 import weakref
+from dataclasses import replace
 
 import fastexit as fx
 import pytest
@@ -37,6 +38,7 @@ def test_record_joins_batches_and_keeps_no_logits(device):
         (lambda r: fx.Recording(r.signals, r.correct, cache_rule="skip"), "None and 'skip'"),
         (lambda r: fx.Recording(r.signals[:, :2], r.correct[:, :2]), "batch 2 gave 2 rounds"),
         (lambda r: fx.Recording(fx.Signals(kl=r.signals.kl), r.correct), "5 rounds of kl, correct"),
+        (lambda r: replace(r, policy=p.Act()), r"batch 2 gave .* from Act"),
         (lambda r: (r.signals, r.correct), "must return a fastexit.Recording"),
     ],
 )
@@ -55,15 +57,15 @@ def test_round_trip(tmp_path, device):
     shared = torch.rand(4, 6, 2, device=device).bfloat16().permute(2, 1, 0)
     mask, by = shared[..., 0] < 0.8, torch.tensor([[3], [5]], device=device)
     signals = fx.Signals(entropy=shared, gate_probs=shared)
-    saved = fx.Recording(signals, shared > 0.3, mask, shared, -by, by=by, cache_rule="copy_exit")
+    saved = fx.Recording(signals, shared > 0.3, mask, shared, -by, by=by, cache_rule="full")
     saved.save(tmp_path / "run.safetensors")
-    loaded = fx.Recording.load(tmp_path / "run.safetensors", cache_rule="copy_exit")
+    loaded = fx.Recording.load(tmp_path / "run.safetensors", cache_rule="full")
     assert torch.equal(loaded.signals.entropy, shared.cpu())
     assert fx.evaluate(p.Act(), loaded) == fx.evaluate(p.Act(), saved)
     assert fx.evaluate(p.Act(), loaded).clusters == 2 and loaded.loss.dtype is torch.bfloat16
-    assert b'version\\": 2' in (tmp_path / "run.safetensors").read_bytes()
+    assert b'version\\": 3' in (tmp_path / "run.safetensors").read_bytes()
     assert os.listdir(tmp_path) == ["run.safetensors"]
-    with pytest.raises(ValueError, match="'copy_exit' and 'skip' make different trajectories"):
+    with pytest.raises(ValueError, match="'full' and 'skip' make different trajectories"):
         fx.Recording.load(tmp_path / "run.safetensors", cache_rule="skip")
 
 
@@ -82,7 +84,10 @@ def write(path, tensors=(), **changes):
         (lambda path: path.write_bytes(b""), "cut short"),
         (lambda path: torch.save({}, path), "not a safetensors file"),
         (lambda path: save_file({"weight": torch.ones(1)}, path), "not one that Recording.save"),
-        (lambda path: write(path, version=3), "version 3.*upgrade"),
+        (lambda path: write(path, version=4), "version 4.*upgrade"),
+        (lambda path: write(path, policy={"type": "Mine"}), "not a policy file"),
+        (lambda path: write(path, by_names=[1]), "a list of names"),
+        (lambda path: write(path, {"by": torch.arange(2)}, by_names=["a"]), "one of its 1 names"),
         (lambda path: write(path, cache_rule=3), "cache_rule must be a name"),
         (lambda path: write(path, {"logits": torch.ones(1)}), "unknown tensor, 'logits'"),
         (lambda path: write(path, {"correct": None}), "no tensor named correct"),
@@ -127,3 +132,48 @@ def test_training_after_a_recording_in_one_autocast_block_gets_gradients():
     output.sum().backward()
     assert torch.equal(output[0], layer.bias.bfloat16())
     assert torch.equal(layer.weight.grad, torch.full((2, 3), 4.0))
+
+
+def documents(count, **labels):
+    loss = torch.rand(count, 3, 2)
+    return fx.Recording(fx.Signals(kl=loss), loss=loss, **labels)
+
+
+def test_the_default_clusters_of_batches_stay_apart(tmp_path):
+    fx.record(documents, [2, 1]).save(tmp_path / "run")
+    parts = [fx.Recording.load(tmp_path / "run"), documents(0), documents(5)[:2]]
+    parts.append(replace(documents(1), cache_rule=None))
+    joined = fx.record(lambda part: part, parts)
+    assert joined.cluster.tolist() == torch.arange(6).repeat_interleave(3).tolist()
+
+
+@pytest.mark.parametrize("numbers", [[[0, 1], [1, 2]], [[0, 1], [0, 1]]])
+def test_a_document_with_a_number_may_span_batches(numbers):
+    joined = fx.record(
+        lambda own: replace(documents(2), cluster=own[:, None]), torch.tensor(numbers)
+    )
+    assert joined.cluster[::3].tolist() == numbers[0] + numbers[1]
+
+
+def test_names_are_joined_saved_and_sliced(tmp_path):
+    batches = [["law", "é"], [], ["art", "law"]]
+    fx.record(lambda names: documents(len(names), by=names), batches).save(tmp_path / "run")
+    loaded = fx.Recording.load(tmp_path / "run")
+    assert loaded[::3].by.tolist() == ["law", "é", "art", "law"]
+    assert {name: x.clusters for name, x in fx.evaluate(None, loaded[3:]).by.items()} == {
+        "art": 1,
+        "law": 1,
+        "é": 1,
+    }
+
+
+@pytest.mark.parametrize(
+    "index", [slice(1, 3), [3, 0], torch.tensor([True, False, True, False]), 2, (..., slice(2))]
+)
+def test_a_slice_takes_rows_and_never_rounds(index):
+    whole = documents(4, mask=torch.rand(4, 3) < 0.5, cache_rule="skip", policy=p.Act())
+    part = whole[index]
+    assert len(whole) == 4 and (part.cache_rule, part.policy) == ("skip", p.Act())
+    assert part.loss.equal(torch.stack([x[index] for x in whole.loss.unbind(-1)], -1))
+    assert part.signals.kl.equal(part.loss)
+    assert part.mask.equal(whole.mask[index]) and part.cluster.equal(whole.cluster[index])

@@ -69,7 +69,8 @@ def test_masked_rows_may_hold_anything(device):
     correct, mask = torch.rand_like(gates).round(), torch.rand(4, 6, device=device) < 0.5
     gates[~mask], correct[~mask] = 7, nan
     masked = fx.evaluate(p.Act(), fx.Signals(gate_probs=gates), correct, mask.long())
-    assert masked == fx.evaluate(p.Act(), fx.Signals(gate_probs=gates[mask]), correct[mask])
+    kept = fx.Signals(gate_probs=gates[mask]), correct[mask]
+    assert masked == fx.evaluate(p.Act(), *kept, cluster=mask.nonzero()[:, 0])
 
 
 def test_a_mask_narrows_a_recordings_own():
@@ -136,6 +137,11 @@ def test_compare_is_paired():
         ({"mask": torch.tensor([0.5])}, "mask must hold bools"),
         ({"mask": torch.zeros(1)}, "no rows to score"),
         ({"by": torch.ones(1)}, "by must have one of the dtypes"),
+        ({"by": "easy"}, "a list of names"),
+        ({"by": ["easy", "hard"]}, "one name for each of the 1 entries"),
+        ({"by": [None]}, "only names or only integers, got None at 0"),
+        ({"policy": p.FixedDepth(5)}, "at least 5 rounds, but the recording has 4.*max_rounds=5"),
+        ({"policy": p.AllOf(p.Act(), p.Act(min_rounds=5))}, "at least 5 rounds"),
         ({"group": torch.ones(1)}, "use by="),
         ({"confidence": 95}, r"confidence must be in \(0, 1\)"),
         ({"policy": p.Act}, "must be an instance"),
@@ -155,3 +161,37 @@ def test_an_index_between_two_rounds_is_refused():
 
     with pytest.raises(TypeError, match=r"index from Between\(2\) must have one of the dtypes"):
         fx.evaluate(Between(2), EXAMPLE, EXAMPLE_CORRECT)
+
+
+def test_groups_by_name():
+    names = ["law", "law", "art\n", "law", "art\n"]
+    report = fx.evaluate(p.EntropyBelow(0.5), *by_hand(), by=names)
+    assert [(k, r.rows, r.accuracy) for k, r in report.by.items()] == [
+        ("art\n", 2, 1),
+        ("law", 3, 0),
+    ]
+    assert [line.split()[0] for line in str(report).splitlines()[-2:]] == [r"'art\n'", "law"]
+    assert json.loads(json.dumps(report.to_dict()))["by"]["law"]["rows"] == 3
+
+
+def test_blind_guesses_by_hand():
+    answer = torch.tensor([[0, 0, 0], [1, 0, 1], [2, 1, 3]])
+    rows = fx.Recording(fx.Signals(answer=answer), answer == 0, choices=torch.tensor([2, 4, 5]))
+    report = fx.evaluate(p.FixedDepth(1), rows)
+    assert report.chance_oracle_accuracy == approx((1 / 2 + 2 / 4 + 3 / 5) / 3)
+    assert report.chance_oracle_gap == approx((1 / 3 + 2 / 4) / 3)
+    assert "would give an oracle 53.33%" in str(report)
+    assert "guess" not in str(fx.evaluate(p.FixedDepth(1), rows.signals, rows.correct))
+    with pytest.raises(ValueError, match="3 different answers and choices=2"):
+        fx.evaluate(p.FixedDepth(1), fx.Recording(rows.signals, rows.correct, choices=2))
+    with pytest.raises(TypeError, match=r"Signals\(answer=\)"):
+        fx.Recording(EXAMPLE, EXAMPLE_CORRECT, choices=2)
+
+
+def test_the_oracle_of_a_model_that_guesses_is_all_luck():
+    answer = torch.randint(4, (20_000, 4))
+    rows = fx.Recording(fx.Signals(answer=answer), answer == 0, choices=4)
+    report = fx.evaluate(p.FixedDepth(4), rows)
+    assert report.oracle_gap > 0.4
+    assert report.chance_oracle_accuracy == approx(report.oracle_accuracy, abs=0.01)
+    assert report.chance_oracle_gap == approx(report.oracle_gap, abs=0.01)

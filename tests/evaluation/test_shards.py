@@ -19,7 +19,7 @@ CUTS = [0, 7, ROWS]  # The first rank is empty, short, or has every row.
 def answers(part, group):
     torch.manual_seed(0)
     whole, mask = hard_rows(ROWS), torch.rand(ROWS) < 0.9
-    by = torch.arange(ROWS) // 100
+    by = [["law", "art", "math"][k // 100] for k in range(ROWS)]
     rows = fx.Recording(whole.signals[part], whole.correct[part], mask[part], by=by[part])
     curves = [fx.sweep(kind, rows, group=group) for kind in (p.CdfThreshold, p.Act, p.Patience)]
     curves.append(fx.sweep(p.KlBelow, rows, thresholds=[0.5, 0.1], group=group))
@@ -66,6 +66,11 @@ def loss_answers(part, group):
             figures.append(
                 fx.calibrate(p.KlBelow, rows, confidence=0.9, **demand, group=group).threshold
             )
+        options = {"max_loss_increase": 0.3, "baseline": p.FixedDepth(4), "group": group}
+        for source in (rows, lambda _, rows=rows: rows):
+            figures.append(fx.calibrate(p.KlBelow, source, **options).threshold)
+    documents = fx.Recording(whole.signals[part, None], loss=loss[part, None])
+    figures.append(fx.evaluate(p.Act(), documents, group=group).clusters)
     return figures
 
 
@@ -93,7 +98,7 @@ def errors_on_shards(rank):
         lambda: fx.sweep(p.Act, rows, thresholds=[rank / 2], group=group),
         lambda: fx.sweep(p.Act, hard_rows(0), group=group),
         lambda: fx.calibrate(p.Act, rows, max_mean_rounds=2 + rank, group=group),
-        lambda: fx.calibrate(p.Act, rows, max_accuracy_drop=rank, group=group),
+        lambda: fx.calibrate(p.Act, rows, max_accuracy_drop=0.5 + rank / 2, group=group),
         lambda: fx.sweep(p.GateAbove, gates, rows.correct, thresholds=[0.5], group=group),
         lambda: fx.evaluate(p.Act(), rows.signals, spread, group=group),
         lambda: fx.evaluate(p.Act(), rows, loss=[None, torch.ones(5, 5)][rank], group=group),

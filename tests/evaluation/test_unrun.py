@@ -69,14 +69,14 @@ def test_the_policy_that_made_the_recording_is_scored(policy, cache_rule):
         lambda rows: fx.evaluate(p.Sampled(), rows),
         lambda rows: fx.compare(EARLY, p.FixedDepth(4), rows),
         lambda rows: fx.sweep(p.CdfThreshold, rows, thresholds=[0.5]),
-        lambda rows: fx.calibrate(p.EntropyBelow, rows, max_accuracy_drop=0.01),
-        lambda rows: fx.calibrate(p.FixedDepth, rows, max_loss_increase=0.01),
+        lambda rows: fx.calibrate(p.EntropyBelow, rows, max_accuracy_drop=0.01, confidence=None),
+        lambda rows: fx.calibrate(p.FixedDepth, rows, max_loss_increase=0.01, confidence=None),
     ],
 )
 def test_whatever_would_read_one_is_refused(call):
     with pytest.raises(ValueError, match=REFUSAL):
         call(recorded(EARLY)[1])
-    call(recorded(None)[1])
+    call(recorded(None, "share_first")[1])
     call(recorded(EARLY, "full")[1])
 
 
@@ -126,7 +126,7 @@ def test_a_language_model_is_recorded_without_its_logits(policy, tmp_path):
     wanted = fx.evaluate(policy, recorded(policy)[1])
     for name in ("accuracy", "loss", "oracle_loss", "mean_rounds", "incomplete_rows"):
         assert getattr(report, name) == pytest.approx(getattr(wanted, name))
-    assert report.clusters == 2 and report.intervals["loss"][1] > wanted.intervals["loss"][1]
+    assert report.clusters == wanted.clusters == 2
 
 
 @pytest.mark.parametrize("cache_rule", [None, "copy_exit"])

@@ -1,5 +1,6 @@
 """The ALBERT study, on a tiny random model and a few sentences."""
 
+import csv
 import shutil
 from itertools import product
 from pathlib import Path
@@ -13,7 +14,7 @@ from transformers import AlbertConfig, AlbertModel, AutoTokenizer, BertTokenizer
 from examples.albert import exits, report
 from examples.albert.__main__ import KINDS, main
 from examples.albert.model import Classifier, State
-from examples.albert.sentences import batches, read_sentences
+from examples.albert.sentences import batches, fields, read_sentences
 
 ROOT = Path(__file__).parents[2]
 ROUNDS, MAX_TOKENS = 4, 16
@@ -103,11 +104,19 @@ def test_stages_resume_and_choose_without_the_test_sentences(folder, tmp_path, m
     assert report.read(tmp_path, "test")["gate"]["rows"] == 1
 
 
-def test_a_file_from_a_spreadsheet_reads_like_a_clean_one(folder, tmp_path):
-    path = tmp_path / "saved.tsv"
-    path.write_bytes("\r\n".join(["sentence\tlabel", *LINES, "", ""]).encode("utf-8-sig"))
+@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
+@pytest.mark.parametrize("quoting", [csv.QUOTE_MINIMAL, csv.QUOTE_NONNUMERIC, csv.QUOTE_ALL])
+def test_a_file_from_a_spreadsheet_reads_like_a_clean_one(folder, tmp_path, quoting, encoding):
+    with (path := tmp_path / "saved.tsv").open("w", encoding=encoding, newline="") as file:
+        rows = [line.split("\t") for line in ["sentence\tlabel", *LINES]]
+        csv.writer(file, delimiter="\t", quoting=quoting).writerows([*rows, [], []])
     [saved], [clean] = (batches(read(folder, one), 32) for one in (path, folder / "train.tsv"))
     assert all(map(torch.equal, saved, clean))
+
+
+@pytest.mark.parametrize("line", ['"""so"" dull"\t"0"', '"so" dull\t0'])
+def test_quotes_in_a_sentence_are_kept(line):
+    assert fields(line) == ['"so" dull', "0"]
 
 
 @pytest.mark.parametrize(

@@ -7,61 +7,10 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from fastexit._core.checks import INTEGER_DTYPES, as_tensor, check_dtype
-from fastexit.evaluation import unrun
+from fastexit.evaluation.exits import exit_chances
 from fastexit.evaluation.rows import Rows
-from fastexit.evaluation.tallies import DOUBT, Columns
-from fastexit.ops.halt import exit_mass
-from fastexit.policies import Policy, Sampled
-from fastexit.policies.base import describe
-from fastexit.policies.gates import gate_keywords
-from fastexit.policies.hindsight import Hindsight
-
-
-def name_of(policy: Policy | None) -> str:
-    return "recorded exits" if policy is None else describe(policy)
-
-
-def _exit_mass(policy: Sampled, rows: Rows) -> Tensor:
-    mass = exit_mass(**gate_keywords(rows.signals, policy.min_rounds, policy)).cpu().double()
-    # What is left at a NaN gate exits at the last round.
-    unknown = mass[:, -1].isnan()
-    mass[unknown, -1] = (1 - mass[unknown, :-1].nansum(-1)).clamp(min=0)
-    mass = mass.nan_to_num()
-    return mass / mass.sum(-1, keepdim=True)
-
-
-def _index(policy: Policy | None, rows: Rows) -> Tensor:
-    count, rounds = rows.shape
-    if policy is None:
-        return rows.ran().sum(-1) - 1
-    index = policy.decide(rows.signals)
-    check_dtype(
-        f"the index from {describe(policy)}", as_tensor("decide's index", index), INTEGER_DTYPES
-    )
-    if index.shape != (count,) or ((index < 0) | (index >= rounds)).any():
-        raise ValueError(
-            f"{describe(policy)}'s decide must give one index from 0 to {rounds - 1} a row"
-        )
-    return index.cpu()
-
-
-def _exits(policy: Policy | None, rows: Rows) -> Tensor:
-    """Each row's chance of exiting at each round."""
-    if isinstance(policy, Hindsight):
-        rows.check_whole(describe(policy))
-    if type(policy) is Sampled and rows.rounds_run is None:
-        return _exit_mass(policy, rows)
-    index = _index(policy, rows)
-    if rows.rounds_run is not None:
-        lacking = index >= rows.rounds_run
-        # Its expectation reads every round. Only the very draws that made the recording do not.
-        if type(policy) is Sampled and not index.equal(rows.rounds_run - 1):
-            lacking = rows.rounds_run < rows.shape[1]
-        if lacking.any():
-            advice = " To score the exits that were recorded, pass None as the policy."
-            raise unrun.refusal(name_of(policy), lacking, rows.is_inferred, advice)
-    return index[:, None] == torch.arange(rows.shape[1], device="cpu")
+from fastexit.evaluation.totals import DOUBT, Columns
+from fastexit.policies import Policy
 
 
 def _of_answers(exits: Tensor, correct: Tensor, number: Tensor) -> Columns:
@@ -79,6 +28,22 @@ def _of_answers(exits: Tensor, correct: Tensor, number: Tensor) -> Columns:
         "never_right": ~ever_right,
         "stopped_early": over_exits(~correct & (number < last_right)),
         "round_accuracy": correct,
+    }
+
+
+def _of_guessing(answer: Tensor, choices: Tensor, accuracy: Tensor) -> Columns:
+    """What the oracle would find if a row's different answers were drawn blindly."""
+    different = 1 + (answer.long().sort(-1).values.diff() != 0).sum(-1).double()
+    if (different > choices).any():
+        row = int((different > choices).nonzero()[0])
+        raise ValueError(
+            f"choices must count every possible answer, but counted row {row} has "
+            f"{different[row]:.0f} different answers and choices={int(choices[row])}"
+        )
+    others = (different - 1) / (choices - 1).clamp(min=1)
+    return {
+        "chance_oracle_accuracy": different / choices,
+        "chance_oracle_gap": (1 - accuracy.double()) * others,
     }
 
 
@@ -116,19 +81,23 @@ class LossRange(NamedTuple):
 
 
 def outcomes(policy: Policy | None, rows: Rows) -> Columns:
-    """Where a round did not run, the columns that read it are meaningless. "unrun" says where."""
-    exits, (count, rounds) = _exits(policy, rows), rows.shape
+    """The columns that read a round which "unknown" marks are meaningless."""
+    exits, (count, rounds) = exit_chances(policy, rows), rows.shape
     number = torch.arange(1, rounds + 1, dtype=torch.int32, device="cpu")
     columns = {
         "rows": torch.ones(count, dtype=torch.bool, device="cpu"),
         "mean_rounds": (exits * number).sum(-1),
         "exit_histogram": exits,
-        "unrun": ~rows.ran(),
+        "unknown": ~rows.ran() | (number > rows.known_depth),
+        "incomplete": ~rows.ran()[:, -1],
     }
-    if isinstance(policy, Hindsight):
+    if policy is not None and not policy.is_live:
         columns["mean_rounds"].fill_(rounds)
     if rows.correct is not None:
         columns |= _of_answers(exits, rows.correct.cpu(), number)
+    if rows.choices is not None and rows.signals.answer is not None:
+        choices = rows.choices.cpu().where(rows.ran()[:, -1], rounds)  # Marks are no answers.
+        columns |= _of_guessing(rows.signals.answer.cpu(), choices, columns["accuracy"])
     if rows.loss is not None:
         loss = known_loss(rows)
         columns["loss"], columns["round_loss"] = (exits * loss).sum(-1), loss

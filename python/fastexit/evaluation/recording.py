@@ -1,7 +1,7 @@
 """Labelled trajectories: what a policy may see, beside what only evaluation may see."""
 
 import json
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from copy import copy
 from dataclasses import KW_ONLY, dataclass, replace
 from typing import Any, TypeVar
@@ -22,12 +22,17 @@ from fastexit._core.checks import (
 )
 from fastexit._core.files import AnyPath, as_path, check_version, replacing, write_tensors
 from fastexit._core.signals import NAMES, Signals, present, recorded_like, with_fields
+from fastexit.evaluation import clusters
+from fastexit.evaluation.names import Names, from_list, sorted_names
 from fastexit.evaluation.unrun import infer_rounds_run
 from fastexit.ops.sharding import is_dtensor
+from fastexit.policies import Policy, json_format
+from fastexit.policies.base import as_policy, describe
 
 FORMAT = "fastexit.recording"
-VERSION = 2  # Version 1 has no score, loss, cluster or rounds_run.
-LABELS = ("correct", "mask", "by", "loss", "cluster", "rounds_run")
+# Version 2 added score, loss, cluster and rounds_run; version 3, policy, choices and names in by.
+VERSION = 3
+LABELS = ("correct", "mask", "by", "loss", "cluster", "rounds_run", "choices")
 FLAG_DTYPES = (torch.bool, *INTEGER_DTYPES, *FLOAT_DTYPES)
 
 _Batch = TypeVar("_Batch")
@@ -59,6 +64,8 @@ class Recording:
     >>> signals = Signals(entropy=torch.tensor([[0.9, 0.2], [0.4, 0.3]]))
     >>> Recording(signals, torch.tensor([[False, True], [True, True]]), cache_rule="full")
     Recording([2, 2] of entropy, cache_rule='full')
+    >>> _[1:]
+    Recording([1, 2] of entropy, cache_rule='full')
     """
 
     signals: Signals
@@ -70,10 +77,14 @@ class Recording:
     loss: Tensor | None = None
     """Each round's loss, [..., rounds], where lower is better. Give `correct`, `loss` or both."""
     cluster: Tensor | None = None
-    """An integer a row. Rows that share one, as the tokens of a document do, are one draw."""
+    """An integer a row. Rows that share one, as a document's tokens do, count as one sample.
+
+    With several row axes, the default is one cluster for each entry of the first.
+    """
     _: KW_ONLY
-    by: Tensor | None = None
-    """An integer a row, such as its difficulty. `evaluate` also reports each value's rows apart."""
+    by: Tensor | Names | Sequence[str] | None = None
+    """The groups that `evaluate` also reports apart: an integer a row, such as its difficulty, or a
+    list with a name for each entry of the first axis. `by.tolist()` gives either back."""
     cache_rule: str | None = None
     """The cache rule that made these trajectories, or None if rows do not depend on each other."""
     rounds_run: Tensor | None = None
@@ -81,6 +92,11 @@ class Recording:
 
     By default a row ran until its signals turn to NaN for good, as `trajectory` marks it.
     """
+    policy: Policy | str | None = None
+    """The policy that ran, if one did. A file keeps only the name of one that is not built in."""
+    choices: Tensor | int | None = None
+    """How many answers are possible in each row, or one number for all. With it, a report shows
+    what blind guesses would score beside the oracle. It needs `Signals.answer`."""
 
     def __post_init__(self) -> None:
         like = recorded_like(self.signals)
@@ -88,25 +104,39 @@ class Recording:
             raise TypeError("a Recording needs correct, loss or both, got neither")
         if not isinstance(self.cache_rule, str | None):
             raise TypeError(f"cache_rule must be a name or None, got {self.cache_rule!r}")
+        if not isinstance(self.policy, str | None):
+            self._set("policy", as_policy("policy", self.policy))
+        rows, rounds = like.shape[:-1], like.shape[-1]
+        if not isinstance(self.by, Tensor | Names | None):
+            self._set("by", from_list(self.by, rows, like.device))
+        for name in ("rounds_run", "choices"):
+            if not isinstance(count := getattr(self, name), Tensor | None):
+                self._set(name, torch.tensor(as_int(name, count), device=like.device))
+        if self.cluster is None and len(rows) > 1:
+            self._set("cluster", clusters.along_first_axis(rows, like.device))
         for name, values in _tensors(self):
             if is_dtensor(values):
                 raise TypeError(
                     f"{name} must be a plain tensor, got a DTensor: give each rank's own rows, "
                     "from to_local(), and pass group="
                 )
-        if self.rounds_run is not None and not isinstance(self.rounds_run, Tensor):
-            count = as_int("rounds_run", self.rounds_run)
-            self._set("rounds_run", torch.tensor(count, device=like.device))
-        rows, rounds = like.shape[:-1], like.shape[-1]
         for name, values in _labels(self).items():
             if name in ("correct", "loss"):
                 _check_per_round(name, values, like)
                 continue
-            special = {"mask": FLAG_DTYPES, "rounds_run": INTEGER_DTYPES}
+            special = {"mask": FLAG_DTYPES, "rounds_run": INTEGER_DTYPES, "choices": INTEGER_DTYPES}
             dtypes = special.get(name, (*INTEGER_DTYPES, torch.bool))
             check_per_row(name, as_tensor(name, values), rows, like.device, dtypes)
             values = _as_flags(name, values) if name == "mask" else values.long()
-            self._set(name, values.expand(rows))
+            self._set(name, _as_label(self, name, values.expand(rows)))
+        if isinstance(self.choices, Tensor):
+            if self.signals.answer is None or self.correct is None:
+                raise TypeError("choices= needs correct, and each round's Signals(answer=)")
+            check_values(
+                "choices must be at least 1",
+                self.choices if self.mask is None else self.choices.where(self.mask, 1),
+                lambda count: count < 1,
+            )
         if self.rounds_run is not None:
             check_values(
                 f"rounds_run must be a count from 1 to {rounds}, an exit's index plus 1",
@@ -116,7 +146,7 @@ class Recording:
         if self.correct is not None and self.correct.dtype is not torch.bool:
             self._set("correct", _as_flags("correct", self.correct, self._is_read(like)))
 
-    def _set(self, name: str, values: Tensor) -> None:
+    def _set(self, name: str, values: object) -> None:
         object.__setattr__(self, name, values)
 
     def _is_read(self, like: Tensor) -> Tensor:
@@ -131,7 +161,21 @@ class Recording:
 
     def __repr__(self) -> str:
         shape, names = list(recorded_like(self.signals).shape), ", ".join(present(self.signals))
-        return f"Recording({shape} of {names}, cache_rule={self.cache_rule!r})"
+        policy = "" if self.policy is None else f", policy={policy_name(self.policy)}"
+        return f"Recording({shape} of {names}, cache_rule={self.cache_rule!r}{policy})"
+
+    def __len__(self) -> int:
+        return len(recorded_like(self.signals)[..., 0])
+
+    def __getitem__(self, index: Any) -> "Recording":
+        """Some of the rows, with all their rounds. `index` applies to the row axes, as in torch."""
+        like = recorded_like(self.signals)
+        rows = like.shape[:-1]
+        chosen = torch.arange(rows.numel(), device=like.device).view(rows)[index]
+        return _remade(self, (x[None].flatten(0, len(rows))[chosen] for _, x in _tensors(self)))
+
+    # Indexing alone would make Python iterate.
+    __iter__ = None
 
     def save(self, path: AnyPath) -> None:
         """Writes a safetensors file, atomically."""
@@ -142,7 +186,14 @@ class Recording:
             )
         # Copies, since safetensors refuses tensors that share memory.
         tensors = {name: _own_copy(x) for name, x in _tensors(self)}
-        metadata = {"format": FORMAT, "version": VERSION, "cache_rule": self.cache_rule}
+        metadata = {
+            "format": FORMAT,
+            "version": VERSION,
+            "cache_rule": self.cache_rule,
+            "policy": _policy_to_json(self.policy),
+            "by_names": self.by.names if isinstance(self.by, Names) else None,
+            "local_clusters": clusters.is_local(self.cluster),
+        }
         with replacing(path) as draft:
             write_tensors(draft, tensors, {"fastexit": json.dumps(metadata)})
 
@@ -157,9 +208,9 @@ class Recording:
         as_path(path).open("rb").close()  # safetensors reports a folder as "No such device".
         try:
             with safe_open(as_path(path), "pt") as file:
-                found = _read_cache_rule(file.metadata() or {})
+                header = _read_header(file.metadata() or {})
                 if cache_rule is not None:
-                    check_one_cache_rule([found, cache_rule])
+                    check_one_cache_rule([header["cache_rule"], cache_rule])
                 names = file.keys()
                 if unknown := [name for name in names if name not in (*NAMES, *LABELS)]:
                     raise ValueError(f"it has an unknown tensor, {unknown[0]!r:.60}")
@@ -167,8 +218,7 @@ class Recording:
                     raise ValueError("it has no tensor named correct or loss")
                 # Copies, since a mapped tensor would change with the file.
                 tensors = {name: file.get_tensor(name).clone() for name in names}
-                signals = Signals(**{name: tensors.pop(name) for name in names if name in NAMES})
-                return Recording(signals, **tensors, cache_rule=found)
+                return _from_file(header, tensors)
         except SafetensorError as error:
             cause = f"it is not a safetensors file, or is cut short ({error})"
         except (TypeError, ValueError, RecursionError) as error:
@@ -176,18 +226,54 @@ class Recording:
         raise ValueError(f"cannot load a recording from {path}: {cause}")
 
 
-def _read_cache_rule(metadata: dict[str, str]) -> Any:
+def policy_name(policy: Policy | str | None) -> str:
+    return policy if isinstance(policy, str) else describe(policy)
+
+
+def _policy_to_json(policy: Policy | str | None) -> Any:
+    try:
+        return None if policy is None else json.loads(json_format.to_json(policy))
+    except (TypeError, ValueError):  # Only built-in policies have a format.
+        return policy_name(policy)
+
+
+def _read_header(metadata: dict[str, str]) -> dict[str, Any]:
     header = json.loads(metadata.get("fastexit", "{}"))
     if not isinstance(header, dict) or header.get("format") != FORMAT:
         raise ValueError("it is a safetensors file, but not one that Recording.save wrote")
     check_version(header.get("version"), VERSION)
     if "cache_rule" not in header:
         raise ValueError("it does not say which cache rule made it")
-    return header["cache_rule"]
+    return header
+
+
+def _from_file(header: dict[str, Any], tensors: dict[str, Any]) -> Recording:
+    signals = Signals(**{name: tensors.pop(name) for name in NAMES if name in tensors})
+    if not isinstance(policy := header.get("policy"), str | None):
+        policy = json_format.from_json(json.dumps(policy).encode())
+    if header.get("local_clusters") and "cluster" in tensors:
+        clusters.as_local(tensors["cluster"])
+    if (names := header.get("by_names")) is not None:
+        if not isinstance(names, list) or not all(isinstance(name, str) for name in names):
+            raise ValueError(f"its by_names must be a list of names, got {names!r:.60}")
+        codes = tensors.get("by")
+        if codes is None or ((codes < 0) | (codes >= len(names))).any():
+            raise ValueError(f"its tensor by must give each row one of its {len(names)} names")
+        tensors["by"] = Names(codes, tuple(names))
+    return Recording(signals, **tensors, cache_rule=header["cache_rule"], policy=policy)
 
 
 def _labels(recording: Recording) -> dict[str, Tensor]:
-    return {name: x for name in LABELS if (x := getattr(recording, name)) is not None}
+    found = {name: x for name in LABELS if (x := getattr(recording, name)) is not None}
+    return {name: x.codes if isinstance(x, Names) else x for name, x in found.items()}
+
+
+def _as_label(like: Recording, name: str, values: Tensor) -> Tensor | Names:
+    """New values for one of `like`'s labels, which mean what its own do."""
+    if name == "by" and isinstance(like.by, Names):
+        return Names(values, like.by.names)
+    is_local = name == "cluster" and clusters.is_local(like.cluster)
+    return clusters.as_local(values) if is_local else values
 
 
 def _tensors(recording: Recording) -> list[tuple[str, Tensor]]:
@@ -198,7 +284,7 @@ def _remade(like: Recording, tensors: Iterable[Tensor]) -> Recording:
     """With new tensors, in the order of `_tensors`."""
     supply = iter(tensors)
     signals = with_fields(like.signals, {name: next(supply) for name in present(like.signals)})
-    labels: dict[str, Any] = {name: next(supply) for name in _labels(like)}
+    labels: dict[str, Any] = {name: _as_label(like, name, next(supply)) for name in _labels(like)}
     return replace(like, signals=signals, **labels)
 
 
@@ -225,6 +311,29 @@ def counted_rows(recording: Recording) -> Recording:
     )
 
 
+def _layout(batch: Recording) -> str:
+    fields = ", ".join(name for name, _ in _tensors(batch))
+    named = " with names in by" * isinstance(batch.by, Names)
+    policy = "" if batch.policy is None else f" from {policy_name(batch.policy)}"
+    return f"{recorded_like(batch.signals).shape[-1]} rounds of {fields}{named}{policy}"
+
+
+def _joined(batches: list[Recording]) -> Recording:
+    """Empties `batches`, so that each field's pieces are freed once they are joined."""
+    like, count = copy(batches[0]), len(_tensors(batches[0]))
+    if isinstance(like.by, Names):
+        each = [batch.by for batch in batches if isinstance(batch.by, Names)]
+        names = sorted_names(by.names for by in each)
+        for batch, by in zip((like, *batches), (like.by, *each), strict=True):
+            batch._set("by", Names(by.codes_in(names), names))
+    if like.cluster is not None and not all(clusters.is_local(x.cluster) for x in batches):
+        like._set("cluster", like.cluster.clone())  # Without the mark.
+    columns = list(zip(*([x for _, x in _tensors(batch)] for batch in batches), strict=True))
+    batches.clear()
+    with without_autocast(columns[0][0]):
+        return _remade(like, (torch.cat(columns.pop(0)) for _ in range(count)))
+
+
 def record(
     trace: Callable[[_Batch], Recording], batches: Iterable[_Batch], *, progress: bool = True
 ) -> Recording:
@@ -232,11 +341,13 @@ def record(
 
     Only signals and labels outlive a call, so memory holds the logits of one batch at most. Masked
     rows are dropped and the rest flattened to [rows, rounds], so batches may differ in shape.
-    A `cluster` names the same one in every batch, so number documents through the whole data.
+    Each batch's default clusters stay apart from the others'. A `cluster` number of your own names
+    the same document in every batch, so one document may span several.
     """
     from tqdm.auto import tqdm
 
-    columns: list[list[Tensor]] = []  # Each tensor's pieces.
+    chunks: list[Recording] = []
+    next_cluster = 0
     # With disable=None the bar shows on a terminal, and stays out of logs.
     for batch in tqdm(batches, "recording", leave=False, disable=None if progress else True):
         with without_gradients():
@@ -246,22 +357,20 @@ def record(
                 f"trace must return a fastexit.Recording(signals, correct), "
                 f"got {type(chunk).__name__}"
             )
+        numbers, offset = chunk.cluster, next_cluster
         chunk = counted_rows(chunk)
         # A signal may be a view that keeps a whole batch of logits alive.
         chunk = _remade(chunk, (_own_copy(values) for _, values in _tensors(chunk)))
-        names, pieces = zip(*_tensors(chunk), strict=True)
-        layout = f"{pieces[0].shape[-1]} rounds of {', '.join(names)}"
-        if not columns:
-            first, first_layout, columns = chunk, layout, [[] for _ in names]
-        check_one_cache_rule([first.cache_rule, chunk.cache_rule])
-        if layout != first_layout:
+        if clusters.is_local(numbers) and numbers is not None and chunk.cluster is not None:
+            next_cluster += int(numbers.max()) + 1 if numbers.numel() else 0
+            chunk._set("cluster", clusters.as_local(chunk.cluster + offset))
+        chunks.append(chunk)
+        check_one_cache_rule([chunks[0].cache_rule, chunk.cache_rule])
+        if _layout(chunk) != _layout(chunks[0]):
             raise ValueError(
-                f"every batch must give the same rounds and fields, but the first gave "
-                f"{first_layout} and batch {len(columns[0]) + 1} gave {layout}"
+                f"every batch must give the same rounds, fields and policy, but the first gave "
+                f"{_layout(chunks[0])} and batch {len(chunks)} gave {_layout(chunk)}"
             )
-        for column, piece in zip(columns, pieces, strict=True):
-            column.append(piece)
-    if not columns:
+    if not chunks:
         raise ValueError("batches must hold at least one batch, which may have no rows, got none")
-    with without_autocast(columns[0][0]):
-        return _remade(first, (torch.cat(columns.pop(0)) for _ in range(len(columns))))
+    return _joined(chunks)

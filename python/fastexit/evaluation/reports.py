@@ -27,7 +27,7 @@ def choose_metric(metric: Metric | None, has_correct: bool, has_loss: bool) -> M
     return metric
 
 
-def _table(lines: Sequence[Sequence[str]]) -> str:
+def table(lines: Sequence[Sequence[str]]) -> str:
     widths = [max(map(len, column)) for column in zip(*lines, strict=True)]
     return "\n".join(
         "  ".join([name.ljust(widths[0]), *map(str.rjust, cells, widths[1:])]).rstrip()
@@ -35,7 +35,7 @@ def _table(lines: Sequence[Sequence[str]]) -> str:
     )
 
 
-def _shown(name: str, value: float | None, sign: str = "") -> str:
+def shown(name: str, value: float | None, sign: str = "") -> str:
     if value is None:
         return "-"
     # A loss has no scale of its own, so it keeps its leading digits.
@@ -44,7 +44,7 @@ def _shown(name: str, value: float | None, sign: str = "") -> str:
 
 
 def _span(name: str, interval: Interval, sign: str = "") -> str:
-    return " to ".join(_shown(name, end, sign) for end in interval)
+    return " to ".join(shown(name, end, sign) for end in interval)
 
 
 def _label(name: str) -> str:
@@ -93,7 +93,7 @@ class Report:
     confidence: float
     intervals: dict[str, Interval]
     """By the name of the field. They take the clusters, or else the rows, as independent."""
-    by: dict[int, "Report"] = field(default_factory=dict)
+    by: dict[int | str, "Report"] = field(default_factory=dict)
     """A report on the rows of each value of `by`."""
     loss: float | None = None
     """The mean over rows. Of a cross-entropy in nats, its exponential is the perplexity."""
@@ -104,6 +104,10 @@ class Report:
     clusters: int | None = None
     incomplete_rows: int = 0
     """How many rows did not run every round."""
+    chance_oracle_accuracy: float | None = None
+    """With `choices`: the oracle's accuracy if each row's different answers were blind guesses."""
+    chance_oracle_gap: float | None = None
+    """With `choices`: the oracle's gap if only the answers other than the policy's were."""
 
     def to_dict(self) -> dict[str, Any]:
         """Plain values, ready for `json.dumps`."""
@@ -112,8 +116,8 @@ class Report:
     def __str__(self) -> str:
         summary = [("", "", f"{self.confidence * 100:g}% interval")]
         for name, interval in self.intervals.items():
-            summary.append((_label(name), _shown(name, getattr(self, name)), _span(name, interval)))
-        title = f"{self.policy} on {_scope(self)}\n{_table(summary)}"
+            summary.append((_label(name), shown(name, getattr(self, name)), _span(name, interval)))
+        title = f"{self.policy} on {_scope(self)}\n{table(summary)}"
         parts = [title, "\n".join(self._notes()), self._round_table(), self._by_table()]
         return "\n\n".join(filter(None, parts))
 
@@ -122,6 +126,13 @@ class Report:
         if self.oracle_gap and self.stopped_early is not None:
             early = self.stopped_early / self.oracle_gap
             notes.append(f"In {early:.0%} of the gap to the oracle, it stopped too early.")
+        if self.chance_oracle_accuracy is not None:
+            notes.append(
+                f"Blind guesses, as many as each row has different answers, would give an oracle "
+                f"{self.chance_oracle_accuracy:.2%}.\nGuessing only the answers other than the "
+                f"policy's would give a gap of {self.chance_oracle_gap:.2%}, against the real "
+                f"{self.oracle_gap:.2%}."
+            )
         if self.incomplete_rows:
             notes.append(
                 f"{self.incomplete_rows:,} of the rows did not run every round, so the oracle and "
@@ -148,8 +159,8 @@ class Report:
         columns = {name: x for name, x in (found | {"exits": self.exit_histogram}).items() if x}
         lines = [("round", *columns)]
         for k in range(len(self.exit_histogram)):
-            lines.append((str(k + 1), *(_shown(name, x[k]) for name, x in columns.items())))
-        return _table(lines)
+            lines.append((str(k + 1), *(shown(name, x[k]) for name, x in columns.items())))
+        return table(lines)
 
     def _headline(self) -> list[str]:
         names = "accuracy", "oracle_gap", "loss", "mean_rounds"
@@ -158,14 +169,15 @@ class Report:
     def _by_table(self) -> str:
         def cells(part: Report) -> Iterator[tuple[str, str]]:
             for name in self._headline():
-                yield _label(name), _shown(name, getattr(part, name))
+                yield _label(name), shown(name, getattr(part, name))
                 if name in ("accuracy", "loss"):
                     yield "interval", _span(name, part.intervals[name])
 
         lines = [("by", "rows", *(heading for heading, _ in cells(self)))]
         for value, part in self.by.items():
-            lines.append((str(value), f"{part.rows:,}", *(cell for _, cell in cells(part))))
-        return _table(lines) if self.by else ""
+            name = str(value) if str(value).isprintable() else repr(value)
+            lines.append((name, f"{part.rows:,}", *(cell for _, cell in cells(part))))
+        return table(lines) if self.by else ""
 
 
 @dataclass(frozen=True)
@@ -188,11 +200,11 @@ class Comparison:
         first, names = self.policy, self.policy._headline()
         lines = [["", *map(_label, names)]]
         for one in (first, self.baseline):
-            lines.append([one.policy, *(_shown(name, getattr(one, name)) for name in names)])
+            lines.append([one.policy, *(shown(name, getattr(one, name)) for name in names)])
         values, spans = ["difference"], [f"{first.confidence * 100:g}% interval"]
         for name in (f"{name.removeprefix('mean_')}_difference" for name in names):
             is_paired = name in self.intervals
-            values.append(_shown(name, getattr(self, name), "+") if is_paired else "")
+            values.append(shown(name, getattr(self, name), "+") if is_paired else "")
             spans.append(_span(name, self.intervals[name], "+") if is_paired else "")
-        table = _table([*lines, values, spans])
-        return "\n".join([f"Paired on {_scope(first)}", table, *first._caveats()])
+        figures = table([*lines, values, spans])
+        return "\n".join([f"Paired on {_scope(first)}", figures, *first._caveats()])

@@ -9,16 +9,17 @@ from typing import Any
 from torch import Tensor
 
 from fastexit._core.signals import Signals
+from fastexit.evaluation.exits import fixed_depth, name_of
 from fastexit.evaluation.intervals import as_confidence
-from fastexit.evaluation.outcomes import LossRange, name_of, outcomes
+from fastexit.evaluation.names import Names, sorted_names
+from fastexit.evaluation.outcomes import LossRange, outcomes
 from fastexit.evaluation.recording import Recording
 from fastexit.evaluation.reports import Comparison, Report
-from fastexit.evaluation.rows import Rows, as_rows
-from fastexit.evaluation.shards import Extent, Group, from_every_rank, from_every_shard
-from fastexit.evaluation.tallies import Columns, Figures, Scale, Tally
+from fastexit.evaluation.rows import Group, Rows, as_rows
+from fastexit.evaluation.shards import Extent, from_every_rank, from_every_shard
+from fastexit.evaluation.totals import Columns, Figures, Scale, Totals
 from fastexit.policies import FixedDepth, Policy
 from fastexit.policies.base import as_policy
-from fastexit.policies.hindsight import Hindsight
 
 # With fewer rows, one exit for all of them says little about the policy.
 COLLAPSED_SHARE, COLLAPSED_ROWS = 0.95, 20
@@ -31,6 +32,7 @@ SHARES = (
     "right_then_wrong",
     "never_right",
 )
+CHANCE = ("chance_oracle_accuracy", "chance_oracle_gap")
 LOSSES = ("loss", "final_loss", "oracle_loss")
 # The figures that read no round but a row's exit, with the names of their differences.
 AT_EXIT = {
@@ -52,8 +54,7 @@ def _scales(policy: Policy | None, rows: Rows, least: float, most: float) -> Sca
         scales |= dict.fromkeys(SHARES, _bounded(0, 1))
     if rows.loss is not None:
         scales |= dict.fromkeys(LOSSES, Scale((-inf, inf), (least, most), origin=least))
-    depth = min(policy.rounds, rounds) if type(policy) is FixedDepth else None
-    depth = rounds if isinstance(policy, Hindsight) else depth
+    depth = fixed_depth(policy, rows)
     return scales | {"mean_rounds": _bounded(depth or 1, depth or rounds)}
 
 
@@ -77,13 +78,14 @@ def _report(
     policy: Policy | None, cache_rule: str | None, confidence: float, figures: Figures
 ) -> Report:
     rows, clusters, means, intervals = figures
-    unrun, exits = means["unrun"], means["exit_histogram"]
-    known = {name: mean for name, mean in means.items() if name in AT_EXIT or not unrun[-1]}
+    unknown, exits = means["unknown"], means["exit_histogram"]
+    known = {name: mean for name, mean in means.items() if name in AT_EXIT or not unknown[-1]}
     found: dict[str, Any] = {
-        name: known.get(name) for name in (*SHARES, *LOSSES, "stopped_early", "mean_rounds")
+        name: known.get(name)
+        for name in (*SHARES, *CHANCE, *LOSSES, "stopped_early", "mean_rounds")
     }
     for name in ("round_accuracy", "round_loss"):
-        each = zip(means.get(name, ()), unrun, strict=False)
+        each = zip(means.get(name, ()), unknown, strict=False)
         found[name] = tuple(None if lacking else mean for mean, lacking in each)
     missed, never = known.get("oracle_gap", 0), known.get("never_right", 0)
     could_adapt = len(exits) > 1 and rows >= COLLAPSED_ROWS
@@ -100,7 +102,7 @@ def _report(
         confidence=confidence,
         intervals={name: interval for name, interval in intervals.items() if name in known},
         clusters=clusters,
-        incomplete_rows=round(unrun[-1] * rows),
+        incomplete_rows=round(means["incomplete"] * rows),
     )
 
 
@@ -111,35 +113,40 @@ def _score(
     rows: Rows
     policies: Sequence[Policy | None]
 
-    def survey() -> tuple[Extent, LossRange]:
+    def prepare() -> tuple[Extent, tuple[LossRange, tuple[str, ...]]]:
         nonlocal rows, policies, confidence
         policies = [None if x is None else as_policy(name, x) for name, x in given.items()]
         confidence, rows = as_confidence(confidence), read()
-        return Extent.of(rows, " against ".join(map(name_of, policies))), LossRange.of(rows)
+        own_names = rows.by.names if isinstance(rows.by, Names) else ()
+        request = " against ".join(map(name_of, policies))
+        return Extent.of(rows, request), (LossRange.of(rows), own_names)
 
-    extent, ranges = from_every_shard(group, survey)
-    losses = LossRange.join(ranges)
+    extent, parts = from_every_shard(group, prepare)
+    losses, names = LossRange.join([x for x, _ in parts]), sorted_names(x for _, x in parts)
     scales = [_scales(policy, rows, losses.least, losses.most) for policy in policies]
     if len(policies) == 2:
         scales.append(_difference_scales(scales[0], scales[1], losses.largest_difference()))
 
-    def tally() -> list[Tally]:
+    def add_up() -> list[Totals]:
         columns = [outcomes(policy, rows) for policy in policies]
-        tallies = [Tally.of(*x, rows.by, rows.cluster) for x in zip(columns, scales, strict=False)]
+        by = rows.by.codes_in(names) if isinstance(rows.by, Names) else rows.by
+        totals = [Totals.of(*x, by, rows.cluster) for x in zip(columns, scales, strict=False)]
         if len(policies) == 2:
-            tallies.append(Tally.of(_differences(*columns), scales[2], None, rows.cluster))
-        return tallies
+            totals.append(Totals.of(_differences(*columns), scales[2], None, rows.cluster))
+        return totals
 
-    shards = list(zip(*from_every_rank(group, tally), strict=True))
+    shards = list(zip(*from_every_rank(group, add_up), strict=True))
 
     def figures(k: int, keeps_by: bool) -> dict[int, Figures]:
-        return Tally.join(shards[k], keeps_by).figures(scales[k], confidence)
+        return Totals.join(shards[k], keeps_by).figures(scales[k], confidence)
 
     reports = []
     for k, policy in enumerate(policies):
         report = partial(_report, policy, extent.cache_rule, confidence)
         subsets = {} if rows.by is None else figures(k, True)
-        by = {value: report(own) for value, own in subsets.items()}
+        by: dict[Any, Report] = {
+            names[x] if names else x: report(own) for x, own in subsets.items()
+        }
         reports.append(replace(report(figures(k, False)[0]), by=by))
     return reports, figures(2, False)[0] if len(policies) == 2 else None
 
@@ -152,16 +159,16 @@ def evaluate(
     *,
     loss: Tensor | None = None,
     cluster: Tensor | None = None,
-    by: Tensor | None = None,
+    by: Tensor | Sequence[str] | None = None,
     confidence: float = 0.95,
     group: Group = None,
 ) -> Report:
     """Scores the round that `policy` selects in each row, beside the oracle and every fixed depth.
 
     `correct` and `loss` have the signals' shape [..., rounds]; give either or both. `mask` says
-    which rows count, `cluster` which are one draw, and `by` gives each an integer to report by;
-    all three are [...]. `Sampled` gets its exact expectation, and None stands for the last round
-    that each row ran. A policy that needs a round that never ran is a `ValueError`. With a process
+    which rows count, `cluster` which are one sample, and `by` which groups to report apart, as in
+    a `Recording`. `Sampled` gets its exact expectation, and None stands for the last round that
+    each row ran. A policy that the recording cannot speak for is a `ValueError`. With a process
     `group`, each rank passes its own rows and all get the report on the whole.
 
     >>> import torch
@@ -171,7 +178,9 @@ def evaluate(
     >>> report.accuracy, report.mean_rounds, report.oracle_accuracy, report.diagnosis
     (0.0, 4.0, 1.0, 'selection')
     """
-    read = partial(as_rows, signals, mask, correct=correct, loss=loss, cluster=cluster, by=by)
+    read = partial(
+        as_rows, signals, mask, group, correct=correct, loss=loss, cluster=cluster, by=by
+    )
     return _score({"policy": policy}, read, confidence, group)[0][0]
 
 
@@ -184,7 +193,7 @@ def compare(
     *,
     loss: Tensor | None = None,
     cluster: Tensor | None = None,
-    by: Tensor | None = None,
+    by: Tensor | Sequence[str] | None = None,
     confidence: float = 0.95,
     group: Group = None,
 ) -> Comparison:
@@ -192,7 +201,9 @@ def compare(
 
     Use rows that played no part in choosing either policy.
     """
-    read = partial(as_rows, signals, mask, correct=correct, loss=loss, cluster=cluster, by=by)
+    read = partial(
+        as_rows, signals, mask, group, correct=correct, loss=loss, cluster=cluster, by=by
+    )
     reports, gains = _score({"policy": policy, "baseline": baseline}, read, confidence, group)
     assert gains is not None
     found: dict[str, Any] = {name: gains.means.get(name) for name in AT_EXIT.values()}

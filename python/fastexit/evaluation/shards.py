@@ -5,10 +5,10 @@ from typing import Any, NamedTuple, TypeVar
 
 import torch.distributed as dist
 
-from fastexit.evaluation.recording import check_one_cache_rule
-from fastexit.evaluation.rows import Rows
+from fastexit.evaluation.names import Names
+from fastexit.evaluation.recording import check_one_cache_rule, policy_name
+from fastexit.evaluation.rows import Group, Rows
 
-Group = Any  # A torch.distributed.ProcessGroup, or None. Some builds of torch lack the class.
 _Part = TypeVar("_Part")
 
 
@@ -23,8 +23,11 @@ class Extent(NamedTuple):
     @staticmethod
     def of(rows: Rows, request: str) -> "Extent":
         count, rounds = rows.shape
-        labels = [x for x in ("correct", "loss", "cluster", "by") if getattr(rows, x) is not None]
-        return Extent(count, rounds, rows.cache_rule, f"{request} with {', '.join(labels)}")
+        names = "correct", "loss", "cluster", "by", "choices"
+        request += f" with {', '.join(x for x in names if getattr(rows, x) is not None)}"
+        request += " (by names)" * isinstance(rows.by, Names)
+        request += "" if rows.policy is None else f" from {policy_name(rows.policy)}"
+        return Extent(count, rounds, rows.cache_rule, request)
 
 
 def from_every_rank(group: Group, work: Callable[[], _Part]) -> list[_Part]:

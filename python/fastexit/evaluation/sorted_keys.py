@@ -16,8 +16,8 @@ import torch
 from torch import Tensor
 
 from fastexit._core.signals import Signals, recorded_like
-from fastexit.evaluation.dials import Dial
 from fastexit.evaluation.rows import Rows
+from fastexit.evaluation.thresholds import ThresholdRule
 
 BLOCK_VALUES = 1 << 19
 _Result = TypeVar("_Result")
@@ -61,15 +61,15 @@ def _blocks(like: Tensor, least_rows: int = 1) -> list[slice]:
     return [slice(start, start + size) for start in range(0, max(rows, 1), size)]
 
 
-def least_so_far(dial: Dial, signals: Signals, dtype: torch.dtype) -> Tensor:
+def least_so_far(rule: ThresholdRule, signals: Signals, dtype: torch.dtype) -> Tensor:
     """[rounds - 1, rows]: the least key up to each round, or NaN while there is none."""
     import numpy
 
     like = recorded_like(signals)
     least = like.new_empty(like.shape[1] - 1, len(like), dtype=dtype)
     for part in _blocks(like):
-        least[:, part] = dial.keys(signals[part]).T
-    least[: dial.first_index] = torch.nan
+        least[:, part] = rule.keys(signals[part]).T
+    least[: rule.first_index] = torch.nan
     # Only NumPy's has SIMD on the CPU.
     fmin: Any = numpy.fmin if least.is_cpu else torch.fmin
     for before, now in pairwise(least.numpy() if least.is_cpu else least):
@@ -97,7 +97,7 @@ def _with_running_loss(keys: Tensor, loss: Tensor) -> tuple[Tensor, Tensor]:
     return torch.from_numpy(flat.take(order)), torch.from_numpy(running)
 
 
-class Swaps:
+class SortedKeys:
     """Sorted keys: of every (row, round), and of those where stopping changes the answer."""
 
     def __init__(self, keys: Tensor, right: Tensor | None, loss: Tensor | None) -> None:
@@ -138,16 +138,16 @@ def add(parts: list[Sums]) -> Sums:
 
 
 def sums_by_block(
-    dial: Dial, rows: Rows, right: Tensor | None, loss: Tensor | None, limits: Tensor
+    rule: ThresholdRule, rows: Rows, right: Tensor | None, loss: Tensor | None, limits: Tensor
 ) -> Sums:
     """Sums add up, so with the limits known beforehand each block is sorted by itself."""
 
     def of_block(keys: Tensor, part: slice) -> Sums:
         labels = None if right is None else right[:, part], None if loss is None else loss[part]
-        return Swaps(keys, *labels).sums(limits)
+        return SortedKeys(keys, *labels).sums(limits)
 
     # With fewer rows than limits in a block, the searches would outweigh the sorts.
     like = recorded_like(rows.signals)
     parts = _blocks(like, len(limits))
-    keys = [least_so_far(dial, rows.signals[part], limits.dtype) for part in parts]
+    keys = [least_so_far(rule, rows.signals[part], limits.dtype) for part in parts]
     return add(_map(like, of_block, keys, parts))

@@ -32,7 +32,7 @@ def _next(values: Tensor, toward: float) -> Tensor:
     return torch.where(following.abs() < tiny, beyond, following)
 
 
-class Dial(ABC):
+class ThresholdRule(ABC):
     """A higher limit stops rows sooner. A NaN key never stops one."""
 
     _example: ClassVar[float] = 1
@@ -60,7 +60,7 @@ class Dial(ABC):
         """The inverse of `limits` in float64, as nearly as rounding allows."""
 
 
-class SignalDial(Dial):
+class SignalRule(ThresholdRule):
     def __init__(self, kind: Callable[..., Policy], min_rounds: int, signals: Signals) -> None:
         super().__init__(kind, min_rounds, signals)
         test = type(self.probe)._test
@@ -95,7 +95,7 @@ class SignalDial(Dial):
         return compared.sigmoid().clamp_(torch.finfo(torch.float64).tiny, BELOW_ONE)
 
 
-class GateDial(Dial):
+class MassRule(ThresholdRule):
     """The halting kernel's rules: a round with mass fires when little enough is left."""
 
     def _keys(self, signals: Signals, left: Tensor) -> Tensor:
@@ -109,7 +109,7 @@ class GateDial(Dial):
         return left.masked_fill(gates[:, :-1] == (-inf if logits else 0), torch.nan)
 
 
-class CdfDial(GateDial):
+class CdfRule(MassRule):
     def keys(self, signals: Signals) -> Tensor:
         gates, logits = read_gate(signals, self.probe)
         reach = halt(**gate_keywords(signals, self.probe.min_rounds, self.probe)).reach
@@ -130,7 +130,7 @@ class CdfDial(GateDial):
         return (1 - limits.double()).masked_fill_(limits < 2**-53, BELOW_ONE)
 
 
-class ActDial(GateDial):
+class ActRule(MassRule):
     _example = 0
 
     def keys(self, signals: Signals) -> Tensor:
@@ -153,7 +153,7 @@ class ActDial(GateDial):
         return limits.double()
 
 
-class CountDial(Dial):
+class CountRule(ThresholdRule):
     is_count = True
 
     def keys(self, signals: Signals) -> Tensor:
@@ -182,17 +182,17 @@ def make_policy(kind: Callable[..., Policy], setting: Any, min_rounds: int) -> P
     return kind(setting)
 
 
-def dial_for(kind: Any, min_rounds: int, signals: Signals) -> Dial:
-    dials: dict[type, type[Dial]] = {CdfThreshold: CdfDial, Act: ActDial}
-    dials |= {FixedDepth: CountDial, Patience: CountDial}
+def rule_for(kind: Any, min_rounds: int, signals: Signals) -> ThresholdRule:
+    rules: dict[type, type[ThresholdRule]] = {CdfThreshold: CdfRule, Act: ActRule}
+    rules |= {FixedDepth: CountRule, Patience: CountRule}
     for name in policies.__all__:
         found = getattr(policies, name)
         if isinstance(found, type) and issubclass(found, SignalThreshold):
-            dials[found] = SignalDial
-    if not isinstance(kind, type) or kind not in dials:
+            rules[found] = SignalRule
+    if not isinstance(kind, type) or kind not in rules:
         raise TypeError(
             f"kind must be a policy class with one setting, one of "
-            f"{', '.join(sorted(one.__name__ for one in dials))}; "
+            f"{', '.join(sorted(one.__name__ for one in rules))}; "
             f"got {kind.__name__ if isinstance(kind, type) else f'the instance {kind!r:.60}'}"
         )
-    return dials[kind](kind, min_rounds, signals)
+    return rules[kind](kind, min_rounds, signals)

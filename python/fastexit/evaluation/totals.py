@@ -77,7 +77,7 @@ def _joined(parts: Sequence[Columns]) -> Columns:
     return {name: torch.cat([part[name] for part in parts]) for name in parts[0]}
 
 
-class Tally(NamedTuple):
+class Totals(NamedTuple):
     """Columns summed over the rows of each value of `by`, with what their intervals need."""
 
     by: Tensor
@@ -87,33 +87,33 @@ class Tally(NamedTuple):
     @staticmethod
     def of(
         columns: Columns, scales: Mapping[str, Scale], by: Tensor | None, cluster: Tensor | None
-    ) -> "Tally":
+    ) -> "Totals":
         """`columns` has "rows", which is all ones. Those that `scales` names get an interval."""
         subsets = Groups(by)
         sums = {name: subsets.sum(column) for name, column in columns.items()}
         if cluster is not None:
             kept = {name: columns[name] for name in ("rows", *scales)}
-            return Tally(subsets.values, sums, Clusters.of(cluster, by, kept))
+            return Totals(subsets.values, sums, Clusters.of(cluster, by, kept))
         for name, scale in scales.items():
             if columns[name].dtype is torch.bool:
                 sums[f"{name} 2"] = sums[f"{name} 3"] = sums[name]
             else:
                 offset = columns[name].double() - scale.origin
                 sums[f"{name} 2"], sums[f"{name} 3"] = (subsets.sum(offset**k) for k in (2, 3))
-        return Tally(subsets.values, sums, None)
+        return Totals(subsets.values, sums, None)
 
     @staticmethod
-    def join(parts: Sequence["Tally"], keeps_by: bool) -> "Tally":
+    def join(parts: Sequence["Totals"], keeps_by: bool) -> "Totals":
         """A cluster may have rows on several shards."""
         subsets = Groups(torch.cat([part.by for part in parts]) if keeps_by else None)
         sums = {name: subsets.sum(x) for name, x in _joined([part.sums for part in parts]).items()}
         if not (found := [part.clusters for part in parts if part.clusters is not None]):
-            return Tally(subsets.values, sums, None)
+            return Totals(subsets.values, sums, None)
         cluster, by, cells = zip(*found, strict=True)
         merged = Clusters.of(
             torch.cat(cluster), torch.cat(by) if keeps_by else None, _joined(cells)
         )
-        return Tally(subsets.values, sums, merged)
+        return Totals(subsets.values, sums, merged)
 
     def figures(self, scales: Mapping[str, Scale], confidence: float) -> dict[int, "Figures"]:
         """For each value of `by`."""
@@ -122,12 +122,12 @@ class Tally(NamedTuple):
         lists = {name: x.tolist() for name, x in means.items() if " " not in name}
         if self.clusters is None:
             counts = [None] * len(rows)
-            spreads = {name: self._spreads(name, scale) for name, scale in scales.items()}
+            spreads = {name: self.spreads(name, scale) for name, scale in scales.items()}
         else:
             subsets, sums = Groups(self.clusters.by), self.clusters.sums
             counts = subsets.sum(torch.ones_like(sums["rows"])).long().tolist()
             spreads = {
-                name: _cluster_spreads(subsets, sums["rows"], sums[name], scale)
+                name: cluster_spreads(subsets, sums["rows"], sums[name], scale)
                 for name, scale in scales.items()
             }
         found = {}
@@ -140,7 +140,7 @@ class Tally(NamedTuple):
             found[value] = Figures(size, counts[k], own, intervals)
         return found
 
-    def _spreads(self, name: str, scale: Scale) -> list[Spread]:
+    def spreads(self, name: str, scale: Scale) -> list[Spread]:
         spreads, is_bounded = [], all(map(isfinite, scale.bounds))
         parts = (self.sums[key].tolist() for key in ("rows", name, f"{name} 2", f"{name} 3"))
         for rows, total, second, third in zip(*parts, strict=True):
@@ -161,7 +161,7 @@ class Figures(NamedTuple):
     intervals: dict[str, Interval]
 
 
-def _cluster_spreads(subsets: Groups, sizes: Tensor, totals: Tensor, scale: Scale) -> list[Spread]:
+def cluster_spreads(subsets: Groups, sizes: Tensor, totals: Tensor, scale: Scale) -> list[Spread]:
     """A cluster is one draw: its pull on the mean over rows, which is a ratio of two sums."""
     draws, rows = subsets.sum(torch.ones_like(sizes)), subsets.sum(sizes)
     mean, share = subsets.sum(totals) / rows, sizes / subsets.to_rows(rows)
