@@ -120,7 +120,7 @@ def test_a_closed_folder_is_reported_by_the_users_path(kind, monkeypatch):
         raise OSError(errno.EACCES, os.strerror(errno.EACCES), str(path))
 
     monkeypatch.setattr(Path, "touch", refuse)
-    with pytest.raises(PermissionError, match=r"denied: 'mine(/config.json)?'$"):
+    with pytest.raises(PermissionError, match=r"denied: 'mine'$"):
         kind.save(3, "mine")
 
 

@@ -1,6 +1,8 @@
 """Reading checkpoints."""
 
 import json
+import os
+import shutil
 from dataclasses import replace
 
 import huggingface_hub
@@ -23,19 +25,42 @@ def test_sharded_bfloat16(tmp_path):
     assert not model.training and all(weight.requires_grad for weight in model.parameters())
 
 
-def test_a_hub_id_fetches_no_code(monkeypatch, tmp_path):
+@pytest.fixture
+def hub(monkeypatch, tmp_path):
+    """A stand-in for a repository, and the folder that its files are downloaded to."""
+    remote, local = tmp_path / "remote", tmp_path / "local"
+
     def download(repo_id, revision, allow_patterns):
         assert (repo_id, revision) == ("someone/looped", "v2")
-        names = [path.name for path in tmp_path.iterdir()]
-        offered = [*names, "modeling_ouro.py", "pytorch_model.bin"]
-        fetched = huggingface_hub.utils.filter_repo_objects(offered, allow_patterns=allow_patterns)
-        assert list(fetched) == names
-        return str(tmp_path)
+        names = os.listdir(remote)
+        for name in huggingface_hub.utils.filter_repo_objects(names, allow_patterns=allow_patterns):
+            shutil.copy(remote / name, local)
+        return str(local)
 
-    shard(tmp_path, WEIGHTS)
+    remote.mkdir()
+    local.mkdir()
     monkeypatch.setattr(huggingface_hub, "snapshot_download", download)
+    return remote, local
+
+
+def test_a_hub_id_fetches_no_code(hub):
+    remote, local = hub
+    (shard(remote, WEIGHTS) / "generation_config.json").write_text('{"eos_token_id": [0, 2]}')
+    wanted = set(os.listdir(remote))
+    for name in ("modeling_ouro.py", "pytorch_model.bin"):
+        (remote / name).touch()
     model = LoopedDecoder.from_pretrained("someone/looped", revision="v2")
-    assert model.state_dict()[GATE].equal(WEIGHTS[GATE])
+    assert model.state_dict()[GATE].equal(WEIGHTS[GATE]) and model.eos_token_id == [0, 2]
+    assert set(os.listdir(local)) == wanted
+
+
+@pytest.mark.parametrize("name, value", [("model_type", "llama"), ("hidden_act", "gelu")])
+def test_a_hub_model_is_refused_before_its_weights_come(hub, name, value):
+    remote, local = hub
+    write(remote, {name: value})
+    with pytest.raises(ValueError, match=name):
+        LoopedDecoder.from_pretrained("someone/looped", revision="v2")
+    assert os.listdir(local) == ["config.json"]
 
 
 @pytest.mark.parametrize("tied", [False, True])
@@ -79,6 +104,12 @@ def test_a_config_as_editors_and_transformers_5_save_it(tmp_path, encoding):
         ("num_key_value_heads", 3),
         ("num_hidden_layers", 10**9),
         ("head_dim", 7),
+        ("eos_token_id", "</s>"),
+        ("early_exit_step", 1.5),
+        ("early_exit_threshold", "0.3"),
+        ("early_exit_threshold", float("nan")),
+        ("fastexit_cache_rule", "newest"),
+        ("fastexit_policy", {"type": "FixedDepth"}),
         ("rms_norm_eps", float("nan")),
         ("tie_word_embeddings", "false"),
         ("tie_word_embeddings", True),

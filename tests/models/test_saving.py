@@ -122,10 +122,44 @@ def test_a_head_untied_by_hand(tmp_path, whole_module):
 
 
 @pytest.mark.parametrize("tied", [False, True])
-def test_tying_again_after_the_meta_device(tied):
-    model = tiny(tie_embeddings=tied).to("meta").to_empty(device="cpu")
-    model.tie_weights()
+@pytest.mark.parametrize("assign", [False, True])
+def test_a_tie_outlives_the_meta_device_and_loading(tied, assign):
+    model = tiny(tie_embeddings=tied).to("meta")
+    (model if assign else model.to_empty(device="cpu")).load_state_dict(WEIGHTS, assign=assign)
     assert (model.lm_head.weight is model.model.embed_tokens.weight) == tied
+    assert_close(model.state_dict(), tiny(tie_embeddings=tied).state_dict(), rtol=0, atol=0)
+
+
+@pytest.mark.parametrize("name", [EMBEDDING, HEAD])
+def test_a_tie_outlives_assigning_one_of_its_names(name):
+    model = tiny(tie_embeddings=True)
+    nn.Sequential(model).load_state_dict({f"0.{name}": torch.ones(64, 32)}, False, assign=True)
+    assert model.lm_head.weight is model.model.embed_tokens.weight
+    assert (model.lm_head.weight == 1).all()
+
+
+def test_hooks_never_block_a_save(tmp_path):
+    hooks = pytest.importorskip("accelerate.hooks")
+    model = tiny()
+    for module in model.modules():
+        module.register_forward_hook(lambda *_: None)
+        module.register_forward_pre_hook(lambda *_: None)
+        hooks.add_hook_to_module(module, hooks.ModelHook())
+    model.save_pretrained(tmp_path)
+    assert_close(load_file(tmp_path / "model.safetensors"), WEIGHTS, rtol=0, atol=0)
+
+
+def quantize_with_torchao(model):
+    quantization = pytest.importorskip("torchao.quantization")
+    quantization.quantize_(model, quantization.Int8WeightOnlyConfig())
+
+
+def quantize_with_torch(model):
+    torch.ao.quantization.quantize_dynamic(model, inplace=True)
+
+
+class OwnPolicy(fx.policies.FixedDepth):
+    pass
 
 
 def test_weights_shared_by_hand(tmp_path):
@@ -248,6 +282,9 @@ def test_under_fsdp(tmp_path, tied):
         (lambda m: m.config.other_settings.update(hidden_act="gelu"), "hidden_act"),
         (lambda m: m.config.other_settings.update(tags={"a"}), "other_settings"),
         (lambda m: m.objective.update(beta=0.1), "got 'beta'"),
+        (quantize_with_torchao, "cannot save model.layers.0.self_attn.q_proj.weight: .*quantiz"),
+        (quantize_with_torch, "cannot save model.layers.0.self_attn.q_proj.*quantiz"),
+        (lambda m: setattr(m, "default_policy", OwnPolicy(2)), "default_policy: .*OwnPolicy"),
     ],
 )
 def test_what_would_not_load_back_is_refused_first(tmp_path, change, message):

@@ -91,9 +91,7 @@ def test_saving_and_resuming(make, tmp_path, tied):
     assert_close(found, expected, rtol=0, atol=0)
 
     whole.save_model(str(tmp_path / "final"))
-    with pytest.raises(FileNotFoundError, match="Trainer saves them, pass config="):
-        LoopedDecoder.from_pretrained(tmp_path / "final")
-    loaded = LoopedDecoder.from_pretrained(tmp_path / "final", config=whole.model.config)
+    loaded = LoopedDecoder.from_pretrained(tmp_path / "final")
     assert_close(loaded.state_dict(), expected, rtol=0, atol=0)
     whole.model.save_pretrained(tmp_path / "final")
     assert json.loads((tmp_path / "final" / "config.json").read_text())["eos_token_id"] == 2

@@ -2,10 +2,12 @@
 
 import errno
 import os
+import shutil
+import sys
+import zlib
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
-from uuid import uuid4
 
 from torch import Tensor
 
@@ -33,31 +35,79 @@ def check_target(path: AnyPath, target: Path) -> None:
 
 
 @contextmanager
-def replacing(path: AnyPath, *, follow_link: bool = True) -> Iterator[Path]:
-    """A file to write, which becomes `path` only once it is whole and on disk.
-
-    Without `follow_link` a link is itself replaced, and what it points to is left alone.
-    """
-    target = Path(os.path.realpath(as_path(path))) if follow_link else as_path(path)
-    check_target(path, target)
-    draft = target.with_name(f".{uuid4().hex}.tmp")
+def reported_as(path: AnyPath) -> Iterator[None]:
+    """The system's errors name the user's path, and not a draft of it."""
     try:
-        draft.touch()
-        try:
-            # What a plain write would leave. Only its owner can read what safetensors makes.
-            is_file = target.exists() and not target.is_symlink()
-            mode = (target if is_file else draft).stat().st_mode
-            yield draft
-            with draft.open("rb+") as file:
-                os.fsync(file.fileno())
-            draft.chmod(mode)
-            draft.replace(target)
-        finally:
-            draft.unlink(missing_ok=True)
+        yield
     except OSError as error:
-        if error.errno is None or error.filename not in (None, str(draft)):
+        if error.errno is None:
             raise
         raise OSError(error.errno, error.strerror, os.fspath(path)) from None
+
+
+@contextmanager
+def locked(path: Path) -> Iterator[None]:
+    """One writer at a time, so that each may clear away the drafts that it finds.
+
+    The system frees the lock of a killed process, and the next holder removes its file.
+    """
+    if sys.platform == "win32":
+        yield
+        return
+    import fcntl
+
+    while True:
+        with path.open("a") as file:
+            try:
+                fcntl.flock(file, fcntl.LOCK_EX)
+            except OSError as error:  # Some cluster file systems have no locks.
+                if error.errno not in (errno.ENOSYS, errno.ENOLCK, errno.EOPNOTSUPP):
+                    raise
+            try:
+                if not os.path.samestat(os.fstat(file.fileno()), path.stat()):
+                    continue
+            except FileNotFoundError:  # The last holder removed it while we waited.
+                continue
+            try:
+                yield
+            finally:
+                path.unlink(missing_ok=True)
+            return
+
+
+def remove_drafts(folder: Path) -> None:
+    if folder.exists():
+        shutil.rmtree(folder)
+
+
+@contextmanager
+def drafting(draft: Path, target: Path) -> Iterator[Path]:
+    """Once written, `draft` is on disk, with the mode that a plain write of `target` leaves."""
+    draft.touch()
+    # Only its owner can read what safetensors makes.
+    mode = (target if target.exists() and not target.is_symlink() else draft).stat().st_mode
+    yield draft
+    with draft.open("rb+") as file:
+        os.fsync(file.fileno())
+    draft.chmod(mode)
+
+
+@contextmanager
+def replacing(path: AnyPath) -> Iterator[Path]:
+    """A file to write, which becomes `path` only once it is whole and on disk."""
+    target = Path(os.path.realpath(as_path(path)))
+    check_target(path, target)
+    # A folder, since safetensors makes a temporary file of its own beside the one it is given.
+    drafts = target.with_name(f".{zlib.crc32(os.fsencode(target.name)):08x}.tmp")
+    with reported_as(path), locked(drafts.with_suffix(".lock")):
+        remove_drafts(drafts)
+        try:
+            drafts.mkdir()
+            with drafting(drafts / target.name, target) as draft:
+                yield draft
+            draft.replace(target)
+        finally:
+            remove_drafts(drafts)
 
 
 def write_tensors(draft: Path, tensors: Mapping[str, Tensor], metadata: dict[str, str]) -> None:
@@ -66,7 +116,7 @@ def write_tensors(draft: Path, tensors: Mapping[str, Tensor], metadata: dict[str
 
     try:
         save_file({name: x.contiguous() for name, x in tensors.items()}, draft, metadata)
-    except SafetensorError as error:  # Such as a full disk. `replacing` adds the user's path.
+    except SafetensorError as error:  # Such as a full disk. `reported_as` adds the user's path.
         raise OSError(errno.EIO, str(error)) from None
 
 

@@ -1,4 +1,9 @@
-"""Checkpoint folders: a config.json beside one safetensors file, or several and their index."""
+"""Checkpoint folders: JSON settings beside one safetensors file, or several and their index.
+
+A save writes its files into `DRAFTS`. Removing the old config.json then makes them the checkpoint,
+and they move out, config.json last. So a config.json that is there always describes the weights
+beside it, for other programs too, and a folder without one is read through its drafts.
+"""
 
 import json
 import re
@@ -11,20 +16,32 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from fastexit._core.files import AnyPath, as_path, check_target, replacing, write_tensors
-from fastexit.models.config import DecoderConfig
-from fastexit.models.objective import from_json, to_json
-from fastexit.models.settings import to_fields, unknown
+from fastexit._core.files import (
+    AnyPath,
+    as_path,
+    check_target,
+    drafting,
+    locked,
+    remove_drafts,
+    reported_as,
+    write_tensors,
+)
 from fastexit.models.weights import some, unwrapped
 
-CONFIG, WEIGHTS, INDEX = "config.json", "model.safetensors", "model.safetensors.index.json"
+CONFIG, GENERATION = "config.json", "generation_config.json"
+WEIGHTS, INDEX = "model.safetensors", "model.safetensors.index.json"
 SHARD = re.compile(r"model-\d+-of-\d+\.safetensors")
-OBJECTIVE = "fastexit_objective"
+DRAFTS, LOCK = "unfinished-save", ".save.lock"
+# transformers' Trainer writes only tensors, so there the settings are the bytes of this one.
+EMBEDDED = "fastexit_settings"
 MAX_JSON_BYTES = 1 << 24
 HUB_ID = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?")
 
+Settings = dict[str, dict[str, Any]]
+"""The content of each JSON file, by its name."""
 
-def find_folder(source: AnyPath, revision: str | None) -> Path:
+
+def find_folder(source: AnyPath, revision: str | None, *, with_weights: bool) -> Path:
     folder = as_path(source)
     if folder.is_dir():
         return folder
@@ -32,15 +49,23 @@ def find_folder(source: AnyPath, revision: str | None) -> Path:
         raise FileNotFoundError(f"a checkpoint must be a folder or a hub id, got {str(source)!r}")
     from huggingface_hub import snapshot_download
 
-    wanted = [CONFIG, INDEX, "model*.safetensors"]
+    wanted = [CONFIG, GENERATION, *([INDEX, "model*.safetensors"] if with_weights else [])]
     return Path(snapshot_download(source, revision=revision, allow_patterns=wanted))
 
 
-def _read_object(path: Path) -> dict[str, Any]:
-    if path.stat().st_size > MAX_JSON_BYTES:
-        raise ValueError(f"{path} is over the limit of {MAX_JSON_BYTES} bytes")
+def _is_committed(folder: Path) -> bool:
+    """Whether a save was stopped after its drafts had become the checkpoint."""
+    return (folder / DRAFTS / CONFIG).exists() and not (folder / CONFIG).exists()
+
+
+def _locate(folder: Path, name: str) -> Path:
+    draft = folder / DRAFTS / name
+    return draft if draft.exists() and _is_committed(folder) else folder / name
+
+
+def _parse(content: bytes, path: Path) -> dict[str, Any]:
     try:
-        found = json.loads(path.read_bytes())
+        found = json.loads(content)
     except (ValueError, RecursionError) as error:
         raise ValueError(f"{path} is not JSON, or is cut short ({error})") from None
     if not isinstance(found, dict):
@@ -48,44 +73,28 @@ def _read_object(path: Path) -> dict[str, Any]:
     return found
 
 
+def _read_object(path: Path) -> dict[str, Any]:
+    if path.stat().st_size > MAX_JSON_BYTES:
+        raise ValueError(f"{path} is over the limit of {MAX_JSON_BYTES} bytes")
+    return _parse(path.read_bytes(), path)
+
+
 @contextmanager
-def _naming(path: Path) -> Iterator[None]:
+def naming(path: Path) -> Iterator[None]:
     try:
         yield
     except (TypeError, ValueError, OverflowError, RecursionError) as error:
         raise ValueError(f"cannot use {path}: {error}") from None
 
 
-def read_objective(folder: Path, config: DecoderConfig) -> dict[str, Any]:
-    path = folder / CONFIG
-    saved = _read_object(path).get(OBJECTIVE, {}) if path.exists() else {}
-    with _naming(path):
-        return from_json(saved, config.has_gate)
-
-
-def read_config(folder: Path) -> DecoderConfig:
-    path = folder / CONFIG
-    if not path.exists():
-        raise FileNotFoundError(
-            f"there is no {path}. For weights alone, as transformers' Trainer saves them, "
-            "pass config="
-        )
-    settings = _read_object(path)
-    settings.pop(OBJECTIVE, None)
-    with _naming(path):
-        config = DecoderConfig(**to_fields(settings))
-    if names := unknown(config.other_settings, config.model_type):
-        warnings.warn(
-            f"{path} has settings that LoopedDecoder does not know: {', '.join(names):.500}. They "
-            "are kept but not applied, so the model may compute something else than its author's",
-            stacklevel=3,
-        )
-    return config
+def read_settings(folder: Path) -> Settings:
+    paths = {name: _locate(folder, name) for name in (CONFIG, GENERATION)}
+    return {name: _read_object(path) for name, path in paths.items() if path.exists()}
 
 
 def _weight_files(folder: Path) -> list[Path]:
-    if (folder / WEIGHTS).exists():
-        return [folder / WEIGHTS]
+    if (whole := _locate(folder, WEIGHTS)).exists():
+        return [whole]
     if not (folder / INDEX).exists():
         raise FileNotFoundError(
             f"{folder} has neither {WEIGHTS} nor {INDEX}. Pickled weights are never read"
@@ -98,7 +107,7 @@ def _weight_files(folder: Path) -> list[Path]:
     return [folder / name for name in sorted(set(shards.values()))]
 
 
-def read_weights(folder: Path) -> dict[str, Tensor]:
+def _read_weights(folder: Path) -> dict[str, Tensor]:
     """The files are mapped, so this reads little more than their headers."""
     from safetensors import SafetensorError
     from safetensors.torch import load_file
@@ -115,40 +124,98 @@ def read_weights(folder: Path) -> dict[str, Tensor]:
     return unwrapped(weights)
 
 
+def _reconcile(folder: Path, files: Settings, embedded: Tensor) -> Settings:
+    """A file beside Trainer's weights is either left from an earlier model, or a later edit."""
+    source = _weight_files(folder)[0]
+    if embedded.dtype != torch.uint8 or embedded.numel() > MAX_JSON_BYTES:
+        raise ValueError(f"{EMBEDDED} in {source} must be at most {MAX_JSON_BYTES} bytes of JSON")
+    settings = _parse(bytes(embedded.flatten().tolist()), source)
+    if not all(isinstance(content, dict) for content in settings.values()):
+        raise ValueError(f"{EMBEDDED} in {source} must hold a JSON object for each file")
+    for name, content in files.items():
+        own, path = settings.get(name, {}), _locate(folder, name)
+        if keys := [key for key in own | content if own.get(key) != content.get(key)]:
+            is_edit = path.stat().st_mtime_ns > source.stat().st_mtime_ns
+            settings[name] = content if is_edit else own
+            warnings.warn(
+                f"{path} differs in {some(keys)} from what Trainer saved with the weights. It is "
+                f"{'newer, so it is used' if is_edit else 'older, so it is ignored'}. "
+                "save_pretrained makes the two agree",
+                stacklevel=5,
+            )
+    return settings
+
+
+def read(folder: Path) -> tuple[Settings, dict[str, Tensor]]:
+    settings, weights = read_settings(folder), _read_weights(folder)
+    if repr(read_settings(folder)) != repr(settings):  # As text, since NaN equals nothing.
+        raise OSError(f"another model was saved to {folder} while it was read")
+    if EMBEDDED in weights:
+        settings = _reconcile(folder, settings, weights.pop(EMBEDDED))
+    return settings, weights
+
+
+def to_text(settings: Mapping[str, Any]) -> str:
+    text = json.dumps(settings, indent=2) + "\n"
+    if len(text) > MAX_JSON_BYTES:
+        raise ValueError(f"they are over the limit of {MAX_JSON_BYTES} bytes")
+    return text
+
+
+def to_tensor(settings: Settings) -> Tensor:
+    return torch.frombuffer(bytearray(to_text(settings).encode()), dtype=torch.uint8)
+
+
 def _old_shards(folder: Path) -> list[Path]:
     """Other programs would load these in place of the new weights."""
     return [path for path in folder.iterdir() if path.name == INDEX or SHARD.fullmatch(path.name)]
 
 
-def describe(config: DecoderConfig, dtype: torch.dtype, objective: Mapping[str, Any]) -> str:
-    """The text of config.json, once it is known to read back."""
-    settings, name = config.to_dict(), str(dtype).removeprefix("torch.")
-    settings["torch_dtype"] = name
-    if "dtype" in settings:  # Its name in transformers 5.
-        settings["dtype"] = name
-    if objective:
-        settings[OBJECTIVE] = to_json(objective)
-    try:
-        text = json.dumps(settings, indent=2) + "\n"
-        if len(text) > MAX_JSON_BYTES:
-            raise ValueError(f"they are over the limit of {MAX_JSON_BYTES} bytes")
-        to_fields(json.loads(text))
-    except (TypeError, ValueError) as error:
-        raise ValueError(f"cannot save the config's other_settings: {error}") from None
-    return text
+def _settle(folder: Path) -> None:
+    """Completes the last save if its drafts are the checkpoint, and otherwise undoes it."""
+    drafts = folder / DRAFTS
+    if _is_committed(folder):
+        for name in (WEIGHTS, GENERATION):
+            if (drafts / name).exists():
+                (drafts / name).replace(folder / name)
+        for path in _old_shards(folder):
+            path.unlink()
+        (drafts / CONFIG).replace(folder / CONFIG)
+    remove_drafts(drafts)
 
 
-def write(folder: Path, description: str, weights: Mapping[str, Tensor]) -> None:
+def _holds(path: Path, content: bytes) -> bool:
+    is_plain = path.is_file() and not path.is_symlink()
+    return is_plain and path.stat().st_size == len(content) and path.read_bytes() == content
+
+
+def _save(folder: Path, settings: Settings, weights: Mapping[str, Tensor]) -> None:
+    drafts = folder / DRAFTS
+    if (folder / GENERATION).exists():  # The last model's would end this one's texts.
+        settings = {GENERATION: {}} | settings
+    contents = {name: to_text(content).encode() for name, content in settings.items()}
+    drafts.mkdir()
+    with drafting(drafts / WEIGHTS, folder / WEIGHTS) as draft:
+        write_tensors(draft, weights, {"format": "pt"})
+    if not _old_shards(folder) and all(_holds(folder / x, contents[x]) for x in contents):
+        # So that one rank can read the model that all of them are saving.
+        (drafts / WEIGHTS).replace(folder / WEIGHTS)
+        return
+    for name in sorted(contents, key=CONFIG.__eq__):
+        with drafting(drafts / "part", folder / name) as draft:
+            draft.write_bytes(contents[name])
+        draft.replace(drafts / name)
+    (folder / CONFIG).unlink(missing_ok=True)
+
+
+def write(folder: Path, settings: Settings, weights: Mapping[str, Tensor]) -> None:
+    """Links are replaced, since those in the hub's cache lead to files that other models share."""
     folder.mkdir(parents=True, exist_ok=True)
-    outdated = _old_shards(folder)
-    for path in outdated:
+    for path in (folder / CONFIG, folder / GENERATION, folder / WEIGHTS, *_old_shards(folder)):
         check_target(path, path)
-    # The hub's cache is folders of links, to files that other models and revisions share.
-    with (
-        replacing(folder / CONFIG, follow_link=False) as text,
-        replacing(folder / WEIGHTS, follow_link=False) as tensors,
-    ):
-        text.write_text(description)
-        write_tensors(tensors, weights, {"format": "pt"})
-    for path in outdated:
-        path.unlink(missing_ok=True)
+    with reported_as(folder), locked(folder / LOCK):
+        _settle(folder)
+        try:
+            _save(folder, settings, weights)
+        finally:
+            _settle(folder)

@@ -1,40 +1,97 @@
 """Loading, saving and tying, which every model family shares."""
 
+import json
+import sys
+import warnings
+from collections.abc import Callable, Collection, Mapping
 from dataclasses import replace
+from traceback import walk_stack
 from typing import Any, ClassVar, TypeVar
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 
+from fastexit._core.checks import check_choice
 from fastexit._core.files import AnyPath, as_path
-from fastexit.models import checkpoint, weights
-from fastexit.models.objective import check_objective
+from fastexit.models import checkpoint, defaults, weights
+from fastexit.models.checkpoint import CONFIG, EMBEDDED, GENERATION, Settings
+from fastexit.models.config import Config
+from fastexit.models.defaults import CACHE_RULE, END, OBJECTIVE, POLICY
+from fastexit.models.objective import check_objective, from_json, to_json
+from fastexit.policies import Policy
 from fastexit.runtime.arguments import check_float_dtype
+from fastexit.runtime.cache import CACHE_RULES
 
 Model = TypeVar("Model", bound="Pretrained")
+_NO_LIMIT = 2**31 - 1  # A config.json has no other way to say that positions have none.
+_FAILURE = "failure"
 
 
-def _copy_tied_head(model: "Pretrained", state: dict[str, Any], prefix: str, _: object) -> None:
-    """transformers' Trainer gives the state dict to safetensors, which refuses shared memory."""
+def _trainer_is_saving() -> bool:
+    """transformers' Trainer saves any model but its own as a bare state dict, and calls no hook.
+
+    Only that state dict may hold more than weights: device maps, accelerate's FSDP and strict
+    loads into other implementations all refuse an entry that is no parameter or buffer.
+    """
+    trainer = sys.modules.get("transformers.trainer")
+    return trainer is not None and any(
+        frame.f_code is trainer.Trainer.save_model.__code__ for frame, _ in walk_stack(None)
+    )
+
+
+def _complete_state(model: "Pretrained", state: dict[str, Any], prefix: str, _: object) -> None:
+    # Trainer gives the state dict to safetensors, which refuses shared memory.
     name = prefix + weights.READOUT
     if model._is_tied() and name in state and not isinstance(state[name], nn.Parameter):
         state[name] = state[name].clone()
+    if _trainer_is_saving():
+        try:
+            settings = model._describe()
+        except (TypeError, ValueError) as error:  # The run's weights are worth keeping even so.
+            settings = {_FAILURE: {"cause": str(error)}}
+        state[prefix + EMBEDDED] = checkpoint.to_tensor(settings)
+
+
+def _before_load(model: "Pretrained", state: dict[str, Any], prefix: str, *_: object) -> None:
+    state.pop(prefix + EMBEDDED, None)
+    model._shared = weights.find_shared(model)
+    head, embedding = prefix + weights.READOUT, f"{prefix}{model.embedding_name}.weight"
+    if model._is_tied() and head in state and embedding in state:
+        state[embedding] = state[head]  # The last one wins when they are copied, so here too.
+
+
+def _after_load(model: "Pretrained", _: object) -> None:
+    weights.share_again(vars(model).pop("_shared"))
 
 
 class Pretrained(nn.Module):
-    """A mixin for a model that its `config` describes. It goes first among the bases."""
+    """A mixin for a `LoopedModel` that its `config` describes. It goes first among the bases."""
 
-    config_class: ClassVar[type[Any]]
+    config_class: ClassVar[type[Config]]
     embedding_name: ClassVar[str]
     """The submodule that embeds tokens."""
+    ignored_weights: ClassVar[tuple[str, ...]] = ()
+    """What a checkpoint may store that the model computes for itself."""
 
-    config: Any
     lm_head: Any
     objective: dict[str, Any]
+    rounds: int
+    max_positions: int | None
+    cache_rule: Any = "full"
+    default_policy: Policy | None = None
+
+    fastexit_settings = None  # FSDP looks up each name of a state dict on the model.
+    _shared: weights.Sharers
 
     def __init__(self, *args: Any, **kwargs: Any) -> None:
+        self._config: Any = None
+        self._end_tokens_now: list[int] = []
+        self._end_tokens_of_config: list[int] = []
+        self._generation_settings: dict[str, Any] = {}
         super().__init__(*args, **kwargs)
-        self.register_state_dict_post_hook(_copy_tied_head)  # type: ignore[no-untyped-call]
+        self.register_state_dict_post_hook(_complete_state)  # type: ignore[no-untyped-call]
+        self.register_load_state_dict_pre_hook(_before_load)  # type: ignore[no-untyped-call]
+        self.register_load_state_dict_post_hook(_after_load)  # type: ignore[no-untyped-call]
 
     @classmethod
     def as_config(cls, config: object) -> Any:
@@ -44,18 +101,56 @@ class Pretrained(nn.Module):
             )
         return config
 
+    @property
+    def config(self) -> Any:
+        """Assigning another one also sets the rounds, position limit and exit that it changes."""
+        return self._config
+
+    @config.setter
+    def config(self, config: Config) -> None:
+        def implied(one: Config) -> dict[str, object]:
+            policy = defaults.exit_policy(one.other_settings, one)
+            return dict(rounds=one.rounds, max_positions=one.max_positions, default_policy=policy)
+
+        before = {} if self._config is None else implied(self._config)
+        for name, value in implied(self.as_config(config)).items():
+            if name not in before or value != before[name]:
+                setattr(self, name, value)
+        self._config = config
+
+    @property
+    def eos_token_id(self) -> list[int]:
+        """The tokens that end a text. It follows an assignment to the config, as Trainer makes."""
+        assigned = defaults.end_tokens(getattr(self._config, END, None))
+        if assigned != self._end_tokens_of_config:
+            has_others = self._end_tokens_now != self._end_tokens_of_config
+            keeps = has_others or self._generation_settings.get(END) is not None
+            kept = self._end_tokens_now if keeps else []
+            self._end_tokens_now = list(dict.fromkeys(assigned + kept))
+            self._end_tokens_of_config = assigned
+        return self._end_tokens_now
+
+    @eos_token_id.setter
+    def eos_token_id(self, tokens: object) -> None:
+        self._end_tokens_now = defaults.end_tokens(tokens)
+        self._end_tokens_of_config = defaults.end_tokens(getattr(self._config, END, None))
+
     def _is_tied(self) -> bool:
         """By the weights themselves, which may have been untied since the config was made."""
         embedding = self.get_submodule(self.embedding_name)
         return getattr(self.lm_head, "weight", None) is embedding.weight
 
     def tie_weights(self) -> None:
-        """Makes the head the embedding, if the config ties them.
-
-        torch parts them in `to_empty` and `load_state_dict(assign=True)`: call this after those.
-        """
-        if self.config.tie_embeddings:
+        """Makes the head the embedding, if the config ties them."""
+        if self.config.tie_embeddings and not self._is_tied():
             self.lm_head.weight = self.get_submodule(self.embedding_name).weight
+
+    def _apply(self: Model, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Model:
+        """`to_empty` and `to("meta")` give each owner of a parameter a new one."""
+        shared = weights.find_shared(self)
+        super()._apply(fn, recurse)  # type: ignore[no-untyped-call]
+        weights.share_again(shared)
+        return self
 
     @classmethod
     def from_pretrained(
@@ -65,64 +160,162 @@ class Pretrained(nn.Module):
         dtype: torch.dtype | None = None,
         device: torch.device | str | None = None,
         revision: str | None = None,
-        config: Any = None,
+        config: Config | None = None,
     ) -> Model:
-        """Loads an Ouro or Nanbeige checkpoint in eval mode, by default in its embedding's dtype.
+        """Loads a checkpoint of this family in eval mode, by default in its embedding's dtype.
 
-        Only config.json and safetensors files are read or downloaded: no code and no pickle.
-        `config` stands in for config.json, which transformers' Trainer does not write. A saved
-        `objective` is read all the same.
+        Only JSON and safetensors files are read or downloaded: no code and no pickle. `config`
+        stands in for the checkpoint's own, whose objective and cache rule are read all the same.
         """
-        check_float_dtype(dtype)
-        folder = checkpoint.find_folder(folder_or_hub_id, revision)
-        config = checkpoint.read_config(folder) if config is None else cls.as_config(config)
-        objective = checkpoint.read_objective(folder, config)
-        stored = checkpoint.read_weights(folder)
-        if config.layers > len(stored):  # Before time goes into building that many.
-            raise ValueError(
-                f"the checkpoint has {len(stored)} weights, too few for its num_hidden_layers, "
-                f"{config.layers}"
-            )
-        if config.tie_embeddings:
-            weights.fill_in_tied(stored)
-        with torch.device("meta"):
-            model = cls(config)
-        weights.check_weights(stored, model.state_dict(), "checkpoint")
-        dtype = dtype or stored[weights.EMBEDDING].dtype
-        # Copies, since a mapped file may be replaced or cut while the model lives.
-        stored = {name: x.to(device, dtype, copy=True) for name, x in stored.items()}
-        model.load_state_dict(stored, assign=True)
-        model.tie_weights()
-        model.objective.update(objective)
-        return model.eval()
+        return load(lambda _: cls, folder_or_hub_id, dtype, device, revision, config)
+
+    def _fill(self, stored: Mapping[str, Tensor]) -> None:
+        """Gives a model that was built on the meta device its values."""
+        self.load_state_dict(stored, assign=True)
+
+    def _adopt_generation_settings(self, settings: dict[str, Any]) -> None:
+        self._generation_settings = settings
+        own = settings.get(END)
+        self.eos_token_id = self.config.eos_token_id if own is None else own
 
     def save_pretrained(self, folder: AnyPath) -> None:
-        """Writes config.json and model.safetensors, as `from_pretrained` reads them.
+        """Writes the weights and settings, as `from_pretrained` reads them.
 
-        A model that would load as another function is refused before any file is touched. With
-        sharded weights every rank must make the call, and the first one writes.
+        A model that would load as another function is refused before any file is touched, and a
+        save that is killed leaves the old model or the new one. With sharded weights every rank
+        must make the call, and the first one writes.
         """
-        own = weights.unwrapped(self.state_dict())
-        is_tied = self._is_tied()
-        config = replace(self.config, tie_embeddings=is_tied)
+        own, config = weights.unwrapped(self.state_dict()), self._current_config()
+        weights.check_plain(own)
         blank = self._blank(config)
         weights.check_weights(own, blank.state_dict(), "model")
         weights.check_modules(self, blank)
-        check_objective(self.objective, config.has_gate)
-        if is_tied:
+        settings = self._describe(weights.widest_dtype(own.values()))
+        if config.tie_embeddings:
             del own[weights.READOUT]
         with weights.one_writer(own) as writes:
             own = weights.gathered(own, writes)
             if writes:
-                text = checkpoint.describe(config, own[weights.EMBEDDING].dtype, self.objective)
-                checkpoint.write(as_path(folder), text, own)
+                checkpoint.write(as_path(folder), settings, own)
 
-    def _blank(self, config: Any) -> nn.Module:
+    def _current_config(self) -> Any:
+        limit = _NO_LIMIT if self.max_positions is None else self.max_positions
+        tied = self._is_tied()
+        return replace(self.config, rounds=self.rounds, max_positions=limit, tie_embeddings=tied)
+
+    def _describe(self, dtype: torch.dtype | None = None) -> Settings:
+        """The checkpoint's JSON files, once they are known to read back."""
+        config, generation = self._current_config(), dict(self._generation_settings)
+        saved = config.to_dict()
+        name = str(dtype or weights.widest_dtype(self.parameters())).removeprefix("torch.")
+        saved["torch_dtype"] = name
+        if "dtype" in saved:  # Its name in transformers 5.
+            saved["dtype"] = name
+        check_objective(self.objective, config.has_gate)
+        if self.objective:
+            saved[OBJECTIVE] = to_json(self.objective)
+        check_choice("cache_rule", self.cache_rule, CACHE_RULES)
+        if self.cache_rule != "full":
+            saved[CACHE_RULE] = self.cache_rule
+        defaults.write_policy(saved, self.default_policy, config)
+        stated = saved.get(END) if generation.get(END) is None else generation[END]
+        if (tokens := defaults.end_tokens(self.eos_token_id)) != defaults.end_tokens(stated):
+            generation[END] = tokens
+        files = {CONFIG: saved, GENERATION: generation} if generation else {CONFIG: saved}
+        try:
+            settings: Settings = json.loads(checkpoint.to_text(files))
+            self.config_class.from_dict(settings[CONFIG])
+        except (TypeError, ValueError) as error:
+            raise ValueError(f"cannot save the config's other_settings: {error}") from None
+        return settings
+
+    def _blank(self, config: Config) -> nn.Module:
         """What `from_pretrained` would fill."""
         with torch.device("meta"):
             try:
                 return type(self)(config)
-            except TypeError:  # A subclass with other arguments loads only as the base class.
-                return next(one for one in type(self).__mro__ if "config_class" in vars(one))(
-                    config
-                )
+            except TypeError:  # A subclass with other arguments loads only as its family.
+                family = next(one for one in type(self).__mro__ if "config_class" in vars(one))
+                blank: nn.Module = family(config)
+                return blank
+
+
+def _parse_config(kind: type[Pretrained], saved: Mapping[str, Any], names: Collection[str]) -> Any:
+    theirs = {key: value for key, value in saved.items() if key not in defaults.OWN_KEYS}
+    return kind.config_class.from_dict(theirs, names)
+
+
+def load(
+    choose_class: Callable[[Mapping[str, Any]], type[Model]],
+    source: AnyPath,
+    dtype: torch.dtype | None,
+    device: torch.device | str | None,
+    revision: str | None,
+    config: Any,
+) -> Model:
+    """`choose_class` is given the settings of config.json, or of `config`."""
+    check_float_dtype(dtype)
+    if config is not None:
+        kind = choose_class(config.to_dict() if isinstance(config, Config) else {})
+        kind.as_config(config)
+    folder = checkpoint.find_folder(source, revision, with_weights=False)
+    if folder != as_path(source):  # On the hub: refuse what cannot run before the weights come.
+        if config is None and (saved := checkpoint.read_settings(folder).get(CONFIG)) is not None:
+            with checkpoint.naming(folder / CONFIG):
+                _parse_config(choose_class(saved), saved, ())
+        folder = checkpoint.find_folder(source, revision, with_weights=True)
+
+    settings, stored = checkpoint.read(folder)
+    saved, path = settings.get(CONFIG, {}), folder / CONFIG
+    if config is None:
+        if CONFIG not in settings or (_FAILURE in settings and not saved):
+            cause = settings.get(_FAILURE, {}).get("cause")
+            why = f", and Trainer could not save the settings ({cause})" if cause else ""
+            raise FileNotFoundError(f"there is no {path}{why}. For weights alone, pass config=")
+        with checkpoint.naming(path):
+            kind = choose_class(saved)
+            config = _parse_config(kind, saved, stored.keys())
+        if names := config.unknown_settings():
+            warnings.warn(
+                f"{path} has settings that {kind.__name__} does not know: {', '.join(names):.500}. "
+                "They are kept but not applied, so the model may compute something else than its "
+                "author's",
+                stacklevel=3,
+            )
+    if config.layers > len(stored):  # Before time goes into building that many.
+        raise ValueError(
+            f"the checkpoint has {len(stored)} weights, too few for the {config.layers} layers "
+            "of its config"
+        )
+    with checkpoint.naming(path):
+        defaults.exit_policy(config.other_settings, config)
+        defaults.end_tokens(config.eos_token_id)
+        objective = from_json(saved.get(OBJECTIVE, {}), config.has_gate)
+        check_choice(CACHE_RULE, saved.get(CACHE_RULE, "full"), CACHE_RULES)
+        policy = defaults.read_policy(saved[POLICY]) if POLICY in saved else None
+    with torch.device("meta"):
+        model = kind(config)
+    with checkpoint.naming(folder / GENERATION):
+        model._adopt_generation_settings(settings.get(GENERATION, {}))
+    model.objective.update(objective)
+    model.cache_rule = saved.get(CACHE_RULE, model.cache_rule)
+    model.default_policy = model.default_policy or policy
+    model._fill(_weights_for(model, stored, dtype, device))
+    return model.eval()
+
+
+def _weights_for(
+    model: Pretrained,
+    stored: dict[str, Tensor],
+    dtype: torch.dtype | None,
+    device: torch.device | str | None,
+) -> dict[str, Tensor]:
+    embedding = f"{model.embedding_name}.weight"
+    stored = {name: x for name, x in stored.items() if name not in model.ignored_weights}
+    if model.config.tie_embeddings:
+        weights.fill_in_tied(stored, embedding)
+    weights.check_weights(stored, model.state_dict(), "checkpoint")
+    dtype = dtype or stored[embedding].dtype
+    # Copies, since a mapped file may be replaced or cut while the model lives.
+    copies = {x: x.to(device, dtype, copy=True) for x in set(stored.values())}
+    return {name: copies[x] for name, x in stored.items()}

@@ -1,6 +1,6 @@
-"""What the keys of a config.json mean: which the decoder follows, refuses, or only carries."""
+"""The keys of an Ouro or Nanbeige config.json: which are followed, refused, or only carried."""
 
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from typing import Any
 
 from fastexit._core.checks import check_choice
@@ -70,7 +70,7 @@ _HARMLESS = """
 """
 # These only tune what `_FIXED` keeps switched off, or say again what another key does.
 _IDLE = {
-    "ouro": "early_exit_step early_exit_threshold max_window_layers sliding_window",
+    "ouro": "max_window_layers sliding_window",
     "nanbeige": """
         depth_attention_recent_window depth_attention_static_anchor_once depth_attention_stride
         emb_split_num emb_tp_num enable_h_res_identity insert_ngram_layer_idx kv_channels
@@ -83,24 +83,28 @@ _IDLE = {
 }
 
 
-def _refuse(name: str, expected: object, found: object) -> ValueError:
-    return ValueError(f"LoopedDecoder supports only {name}={expected!r}, got {found!r:.80}")
+def refusal(name: str, expected: object, found: object) -> ValueError:
+    return ValueError(f"fastexit supports only {name}={expected!r}, got {found!r:.80}")
+
+
+def check_fixed(given: Mapping[str, Any], fixed: Mapping[str, Any]) -> None:
+    for name, expected in fixed.items():
+        if given.get(name) not in (None, expected):
+            raise refusal(name, expected, given[name])
 
 
 def _check_supported(given: Mapping[str, Any], model_type: str) -> None:
-    for name, expected in _FIXED[model_type].items():
-        if given.get(name, expected) != expected:
-            raise _refuse(name, expected, given[name])
+    check_fixed(given, _FIXED[model_type])
     kinds = given.get("layer_types", [])
     if not isinstance(kinds, list) or any(kind != "full_attention" for kind in kinds):
-        raise _refuse("layer_types", ["full_attention", ...], kinds)
+        raise refusal("layer_types", ["full_attention", ...], kinds)
     for name in _ROPES:
         rope = given.get(name, {})
         if not isinstance(rope, dict) or any(
             key != "rope_theta" and (key, value) not in _PLAIN_ROPE.items()
             for key, value in rope.items()
         ):
-            raise _refuse(name, {"rope_type": "default"}, rope)
+            raise refusal(name, {"rope_type": "default"}, rope)
 
 
 def to_fields(settings: Mapping[str, Any]) -> dict[str, Any]:
@@ -146,10 +150,14 @@ def from_fields(fields: Mapping[str, Any]) -> dict[str, Any]:
     return settings
 
 
-def unknown(others: Mapping[str, Any], model_type: str) -> list[str]:
-    """The settings that might change what the model computes, for all that the decoder knows."""
-    known = {*KEYS[model_type].values(), *_FIXED[model_type], *_ROPES, "layer_types"}
-    known.update(_HARMLESS.split(), _IDLE[model_type].split())
+def known_keys(model_type: str) -> set[str]:
+    idle = _IDLE[model_type].split()
+    return {*KEYS[model_type].values(), *_FIXED[model_type], *_ROPES, "layer_types", *idle}
+
+
+def unknown(others: Mapping[str, Any], known: Collection[str]) -> list[str]:
+    """The settings that might change what the model computes, for all that fastexit knows."""
+    known = {*known, *_HARMLESS.split(), "early_exit_step", "early_exit_threshold"}
     return sorted(
         name
         for name, value in others.items()

@@ -1,7 +1,7 @@
 """A model's weights under the names of a checkpoint, whatever wraps, ties or shards them."""
 
 import re
-from collections.abc import Collection, Iterator, Mapping
+from collections.abc import Collection, Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from functools import reduce
 from types import MethodType
@@ -13,7 +13,7 @@ from torch import Tensor, nn
 from fastexit._core.checks import check_dtype
 from fastexit.ops.sharding import is_dtensor
 
-EMBEDDING, READOUT = "model.embed_tokens.weight", "lm_head.weight"
+READOUT = "lm_head.weight"
 # What DDP, torch.compile, checkpoint wrappers and FSDP add to the keys of a state dict.
 _WRAPPER = re.compile(r"^module\.|\b_(orig_mod|[a-z]+_wrapped_module)\.")
 _LEAVES = (nn.Linear, nn.Embedding, nn.RMSNorm)
@@ -37,15 +37,24 @@ def _are_same(one: Tensor, other: Tensor) -> bool:
     return one is other or one.equal(other) or one.nan_to_num().equal(other.nan_to_num())
 
 
-def fill_in_tied(weights: dict[str, Tensor]) -> None:
+def fill_in_tied(weights: dict[str, Tensor], embedding: str) -> None:
     """A tied weight may be stored under either of its names, or both."""
-    shared = weights.get(EMBEDDING, weights.get(READOUT))
+    shared = weights.get(embedding, weights.get(READOUT))
     if shared is not None:
-        weights[EMBEDDING] = shared
+        weights[embedding] = shared
         if not _are_same(weights.setdefault(READOUT, shared), shared):
             raise ValueError(
                 f"tie_word_embeddings is set, but {READOUT} is not the embedding. To keep both, "
                 "set it to false"
+            )
+
+
+def check_plain(weights: Mapping[str, object]) -> None:
+    for name, weight in weights.items():
+        if not is_dtensor(weight) and type(weight) not in (Tensor, nn.Parameter):
+            raise TypeError(
+                f"cannot save {name}: a checkpoint holds plain tensors, and it is a "
+                f"{type(weight).__name__}. Save the model before quantizing it"
             )
 
 
@@ -65,7 +74,7 @@ def check_weights(
     for name, weight in weights.items():
         check_dtype(name, weight)
         if weight.is_meta:
-            raise ValueError(f"{name} has no values: it is on the meta device")
+            raise ValueError(f"{name} has no values: it is offloaded, or on the meta device")
         if weight.shape != expected[name].shape:
             raise ValueError(
                 f"{name} must have shape {list(expected[name].shape)} by the {owner}'s config, "
@@ -75,9 +84,34 @@ def check_weights(
 
 def has_other_forward(module: nn.Module) -> bool:
     """Than its class's, compiled or not. Removing accelerate's hook assigns that one back."""
-    forward = vars(module).get("forward")
+    return _is_other_forward(module, vars(module).get("forward"))
+
+
+def _is_other_forward(module: nn.Module, forward: object) -> bool:
     forward = getattr(forward, "_torchdynamo_orig_callable", forward)
     return forward is not None and forward != MethodType(type(module).forward, module)
+
+
+Sharers = list[tuple[nn.Parameter, list[tuple[nn.Module, str]]]]
+
+
+def find_shared(model: nn.Module) -> Sharers:
+    """Each parameter that has several owners, with those."""
+    owners: dict[nn.Parameter, list[tuple[nn.Module, str]]] = {}
+    for module in model.modules():
+        for name, weight in module.named_parameters(recurse=False, remove_duplicate=False):
+            owners.setdefault(weight, []).append((module, name))
+    return [(weight, places) for weight, places in owners.items() if len(places) > 1]
+
+
+def share_again(shared: Sharers) -> None:
+    """The first owner that was given a new parameter gives it to the others."""
+    for old, places in shared:
+        now = [getattr(module, name) for module, name in places]
+        new = next((weight for weight in now if weight is not old), old)
+        for (module, name), weight in zip(places, now, strict=True):
+            if weight is not new:
+                setattr(module, name, new)
 
 
 def check_modules(model: nn.Module, blank: nn.Module) -> None:
@@ -86,7 +120,10 @@ def check_modules(model: nn.Module, blank: nn.Module) -> None:
         kind = next((leaf for leaf in _LEAVES if isinstance(expected, leaf)), type(expected))
         found = model.get_submodule(name)
         inside: Any = next((one for one in found.modules() if isinstance(one, kind)), None)
-        if name and inside is not None and has_other_forward(inside):
+        own = {} if inside is None else vars(inside)
+        # accelerate's hooks wrap the forward, and keep the one that they found.
+        forward = own.get("_old_forward" if "_hf_hook" in own else "forward")
+        if name and _is_other_forward(inside, forward):
             raise ValueError(f"the forward of {name} has been replaced, and would be lost")
         if (
             inside is None
@@ -100,12 +137,16 @@ def check_modules(model: nn.Module, blank: nn.Module) -> None:
             )
 
 
+def widest_dtype(weights: Iterable[Tensor]) -> torch.dtype:
+    return reduce(torch.promote_types, (weight.dtype for weight in weights))
+
+
 def gathered(weights: Mapping[str, Tensor], keeps: bool) -> dict[str, Tensor]:
     """Whole, each in its own memory, and in one dtype that rounds none of them.
 
     Every rank takes part. One that `keeps` nothing holds only one weight at a time.
     """
-    dtype = reduce(torch.promote_types, (weight.dtype for weight in weights.values()))
+    dtype = widest_dtype(weights.values())
     whole, addresses = {}, set()
     for name, weight in weights.items():
         if is_dtensor(weight):
