@@ -75,20 +75,20 @@ class Pretrained(nn.Module):
 
     lm_head: Any
     objective: dict[str, Any]
-    rounds: int
-    max_positions: int | None
     cache_rule: Any = "full"
     default_policy: Policy | None = None
 
     fastexit_settings = None  # FSDP looks up each name of a state dict on the model.
+    _config: Any = None
     _shared: weights.Sharers
 
     def __init__(self, *args: Any, **kwargs: Any) -> None:
-        self._config: Any = None
+        super().__init__(*args, **kwargs)
         self._end_tokens_now: list[int] = []
         self._end_tokens_of_config: list[int] = []
         self._generation_settings: dict[str, Any] = {}
-        super().__init__(*args, **kwargs)
+        if self._config is not None:
+            self.default_policy = defaults.exit_policy(self._config.other_settings, self._config)
         self.register_state_dict_post_hook(_complete_state)  # type: ignore[no-untyped-call]
         self.register_load_state_dict_pre_hook(_before_load)  # type: ignore[no-untyped-call]
         self.register_load_state_dict_post_hook(_after_load)  # type: ignore[no-untyped-call]
@@ -103,20 +103,35 @@ class Pretrained(nn.Module):
 
     @property
     def config(self) -> Any:
-        """Assigning another one also sets the rounds, position limit and exit that it changes."""
+        """One that names another exit also sets `default_policy`."""
         return self._config
 
     @config.setter
     def config(self, config: Config) -> None:
-        def implied(one: Config) -> dict[str, object]:
-            policy = defaults.exit_policy(one.other_settings, one)
-            return dict(rounds=one.rounds, max_positions=one.max_positions, default_policy=policy)
+        old, self._config = self._config, self.as_config(config)
+        policy = defaults.exit_policy(config.other_settings, config)
+        if old is None or policy != defaults.exit_policy(old.other_settings, old):
+            self.default_policy = policy
 
-        before = {} if self._config is None else implied(self._config)
-        for name, value in implied(self.as_config(config)).items():
-            if name not in before or value != before[name]:
-                setattr(self, name, value)
-        self._config = config
+    # The config holds these two, so that what runs is what is saved.
+    @property
+    def rounds(self) -> int:
+        return int(self._config.rounds)
+
+    @rounds.setter
+    def rounds(self, value: int) -> None:
+        if value != self._config.rounds:
+            self.config = replace(self._config, rounds=value)
+
+    @property
+    def max_positions(self) -> int | None:
+        limit: int = self._config.max_positions
+        return None if limit == _NO_LIMIT else limit
+
+    @max_positions.setter
+    def max_positions(self, value: int | None) -> None:
+        if (limit := _NO_LIMIT if value is None else value) != self._config.max_positions:
+            self.config = replace(self._config, max_positions=limit)
 
     @property
     def eos_token_id(self) -> list[int]:
@@ -199,9 +214,7 @@ class Pretrained(nn.Module):
                 checkpoint.write(as_path(folder), settings, own)
 
     def _current_config(self) -> Any:
-        limit = _NO_LIMIT if self.max_positions is None else self.max_positions
-        tied = self._is_tied()
-        return replace(self.config, rounds=self.rounds, max_positions=limit, tie_embeddings=tied)
+        return replace(self.config, tie_embeddings=self._is_tied())
 
     def _describe(self, dtype: torch.dtype | None = None) -> Settings:
         """The checkpoint's JSON files, once they are known to read back."""
