@@ -5,21 +5,24 @@
 
 namespace fastexit {
 
-// output = input @ weight.T, with one read of the weight. All three are dense, and of one dtype.
+// output = input @ weight.T * scales + bias. Everything is dense. With scales the weight is int8;
+// otherwise it has the dtype of the input, the bias and the output.
 struct DecodeLinear {
   static constexpr const char* kName = "decode_linear";
   static constexpr bool kIsCpuOnly = true;
-  const void* input;   // [rows, width]
-  const void* weight;  // [features, width]
-  void* output;        // [rows, features]
+  const void* input;    // [rows, width]
+  const void* weight;   // [features, width]
+  const float* scales;  // [features], or null.
+  const void* bias;     // [features], or null.
+  void* output;         // [rows, features]
   Dtype dtype;
   int64_t rows;
   int64_t width;
   int64_t features;
 
-  int64_t elements() const { return width * features; }
+  int64_t elements() const { return rows * width * features; }
 
-  FASTEXIT_FIELDS(input, weight, output, dtype, rows, width, features)
+  FASTEXIT_FIELDS(input, weight, scales, bias, output, dtype, rows, width, features)
 };
 
 // Stores one token's key and value for each row, then attends to one plane of the cache in place.

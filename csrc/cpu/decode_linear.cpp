@@ -1,147 +1,235 @@
-// A product with few rows is bound by the read of its weight, if the arithmetic overlaps that read.
-// So one block of features is multiplied while the next is prefetched. An output's terms are added
-// in an order that depends on nothing but the width.
+// A matmul with few rows is bound by the read of its weight, if the arithmetic overlaps that read.
+// Threads take panels of features. A tile of rows meets one feature from each of a few equal parts
+// of the panel, since memory serves several long streams faster than one.
+//
+// With one tile, each feature is read from end to end. With more, the panel stays in the
+// second-level cache while the next is prefetched, and a strip of the tile stays in the first while
+// the panel passes it. An output's terms are added in an order that depends on the width alone.
 #include <algorithm>
+#include <atomic>
 
 #include "api/decode.h"
+#include "cpu/decode_sums.h"
+#include "cpu/decode_terms.h"
 #include "cpu/parallel.h"
-#include "cpu/row_vectors.h"
 
 namespace fastexit::cpu {
 namespace {
 
-// The sums of a tile fill three quarters of the registers.
 constexpr int kTileRows = 4;
-constexpr int kTileFeatures = kIsa == Isa::kAvx512 ? 6 : 3;
-// A block's weights for this many columns stay in the first-level cache while all rows pass them.
-// The wider tile gains more from fewer, longer loops, though its strip then spills to the second.
-constexpr int64_t kStripColumns = kIsa == Isa::kAvx512 ? 2048 : 512;
+// The operands of one row in a strip. Those of a tile take 32 KiB at most.
+constexpr int64_t kStripTerms = std::min(32768 / kTileRows / kVectorBytes, kMostIntegerTerms);
+constexpr int64_t kPanelBytes = 131072;
+constexpr int64_t kMostPanelFeatures = 192;
+// Further ahead is slower: the processor's own prefetcher then stops helping.
+constexpr uintptr_t kNearBytes = 384;
+// Rows are packed so many at a time, which bounds the scratch memory.
+constexpr int64_t kChunkRows = 128;
 
-template <class Stored>
-struct Product {
-  using Real = RealFor<Stored>;
+struct Panel {
+  int64_t first, count;
+};
+
+// The streams that are prefetched lie `gap` bytes apart, and move by `step` with each line used.
+struct Prefetch {
+  uintptr_t address, gap, step;
+};
+
+template <class Stored, class Terms>
+struct Matmul {
+  using Weight = typename Terms::Weight;
+  using Operand = typename Terms::Operand;
+  using Real = typename Terms::Real;
   using V = Vector<Real>;
-  using Sums = V[kTileRows][kTileFeatures];
-  using Block = const Stored* [kTileFeatures];
-  static constexpr int kStep = kLanes<Real>;
+  static constexpr int kFeatures = kIsa == Isa::kAvx512 ? 6 : 3;  // 3/4 of the registers hold sums.
+  static constexpr int kParts = Terms::kParts, kColumns = Terms::kColumns;
+  static constexpr int64_t kStripLines = kStripTerms / kParts;
+  using Block = const Weight* [kFeatures];
+  using Sums = V[kTileRows][kMostPanelFeatures];
 
   const DecodeLinear args;
+  Operand* const
+      packed;  // As [tile, line, part, row of the tile], so that a tile reads one stream.
   const int64_t tiles = ceil_div<int64_t>(args.rows, kTileRows);
-  const int64_t steps = ceil_div<int64_t>(args.width, kStep);
+  const int64_t lines = ceil_div<int64_t>(args.width, kColumns);
+  Real factors[kChunkRows];
 
-  // As [tile, step, row of the tile], so that a tile reads one stream.
-  void pack(V* packed) const {
-    for (int64_t row = 0; row < args.rows; ++row) {
-      const Stored* from = static_cast<const Stored*>(args.input) + row * args.width;
-      V* to = packed + row / kTileRows * steps * kTileRows + row % kTileRows;
-      each_stretch<Real, 1>(0, args.width, [&](auto stretch) FASTEXIT_INLINE_LAMBDA {
-        to[stretch.start / kStep * kTileRows] = stretch.load(from);
-      });
-    }
+  const Weight* weights_of(int64_t feature) const {
+    return static_cast<const Weight*>(args.weight) + feature * args.width;
   }
 
-  // Each tile prefetches its own share of the strip in the next block, which evens out the reads.
+  Operand* input_of(int64_t tile, int64_t line) const {
+    return packed + (tile * lines + line) * kParts * kTileRows;
+  }
+
   template <int kRows>
-  __attribute__((noinline)) void add_strip(const V* input, const Block& block, int64_t begin,
-                                           int64_t end, int64_t tile, Sums& kept) const {
-    V sums[kRows][kTileFeatures];
+  static __attribute__((noinline)) void add_strip(const Operand* input, const Block& block,
+                                                  int64_t length, Prefetch& prefetch, V* kept,
+                                                  int64_t spacing) {
+    Operand sums[kRows][kFeatures];
 #pragma GCC unroll 24
-    for (int k = 0; k < kRows * kTileFeatures; ++k) {
-      const int r = k / kTileFeatures, f = k % kTileFeatures;
-      sums[r][f] = begin ? kept[r][f] : V(Real(0));
-    }
-    const auto add = [&](auto stretch) FASTEXIT_INLINE_LAMBDA {
-      V weights[kTileFeatures];
+    for (int k = 0; k < kRows * kFeatures; ++k) sums[k / kFeatures][k % kFeatures] = Terms::zero();
+    Block from;
+    std::copy_n(block, kFeatures, from);
+    auto [ahead, gap, step] = prefetch;
+    for (int64_t at = 0; at < length * kColumns; at += kColumns, ahead += step) {
 #pragma GCC unroll 6
-      for (int f = 0; f < kTileFeatures; ++f) weights[f] = stretch.load(block[f]);
+      for (int f = 0; f < kFeatures; ++f)
+        __builtin_prefetch(reinterpret_cast<const void*>(ahead + f * gap));
+#pragma GCC unroll 8
+      for (int part = 0; part < kParts; ++part, input += kTileRows) {
+        Operand weights[kFeatures];
+#pragma GCC unroll 6
+        for (int f = 0; f < kFeatures; ++f) weights[f] = Terms::load(from[f] + at, part);
 #pragma GCC unroll 4
-      for (int r = 0; r < kRows; ++r) {
-        const V x = input[r];
+        for (int r = 0; r < kRows; ++r) {
+          const Operand x = input[r];
 #pragma GCC unroll 6
-        for (int f = 0; f < kTileFeatures; ++f)
-          sums[r][f] = multiply_add(x, weights[f], sums[r][f]);
-      }
-      input += kTileRows;
-    };
-    const int64_t share = ceil_div<int64_t>(kStep * sizeof(Stored), tiles);
-    int64_t ahead = (kTileFeatures * args.width + begin) * sizeof(Stored) +
-                    tile * (end - begin) * sizeof(Stored) / tiles;
-    for (int64_t at = begin; at + kStep <= end; at += kStep, ahead += share) {
-#pragma GCC unroll 6
-      for (int f = 0; f < kTileFeatures; ++f) {
-        const uintptr_t address = reinterpret_cast<uintptr_t>(block[f]) + ahead;
-        __builtin_prefetch(reinterpret_cast<const void*>(address), 0, 2);
-      }
-      add(Whole<V>{at});
-    }
-    if (const int rest = end % kStep) add(Remainder<Real>{end - rest, rest});
-#pragma GCC unroll 24
-    for (int k = 0; k < kRows * kTileFeatures; ++k) {
-      const int r = k / kTileFeatures, f = k % kTileFeatures;
-      kept[r][f] = sums[r][f];
-    }
-  }
-
-  void multiply_block(const V* packed, int64_t first, Sums* sums) const {
-    const int64_t count = std::min<int64_t>(kTileFeatures, args.features - first);
-    Block block;  // A short one repeats its last feature.
-    for (int64_t f = 0; f < kTileFeatures; ++f) {
-      block[f] =
-          static_cast<const Stored*>(args.weight) + (first + std::min(f, count - 1)) * args.width;
-    }
-    for (int64_t begin = 0; begin < args.width; begin += kStripColumns) {
-      const int64_t end = std::min(begin + kStripColumns, args.width);
-      for (int64_t tile = 0; tile < tiles; ++tile) {
-        const V* input = packed + (tile * steps + begin / kStep) * kTileRows;
-        switch (args.rows - tile * kTileRows) {
-          case 1:
-            add_strip<1>(input, block, begin, end, tile, sums[tile]);
-            break;
-          case 2:
-            add_strip<2>(input, block, begin, end, tile, sums[tile]);
-            break;
-          case 3:
-            add_strip<3>(input, block, begin, end, tile, sums[tile]);
-            break;
-          default:
-            add_strip<4>(input, block, begin, end, tile, sums[tile]);
+          for (int f = 0; f < kFeatures; ++f) sums[r][f] = Terms::add(x, weights[f], sums[r][f]);
+          asm("" ::: "memory");  // No register is free to keep what was loaded, or to load early.
         }
       }
     }
-    for (int64_t row = 0; row < args.rows; ++row) {
-      Stored* to = static_cast<Stored*>(args.output) + row * args.features + first;
-      for (int f = 0; f < count; ++f) {
-        to[f] = narrow<Stored>(sum_of_lanes(sums[row / kTileRows][row % kTileRows][f]));
+    prefetch.address = ahead;
+#pragma GCC unroll 24
+    for (int k = 0; k < kRows * kFeatures; ++k) {
+      V& sum = kept[k / kFeatures * kMostPanelFeatures + k % kFeatures * spacing];
+      sum = sum + Terms::total(sums[k / kFeatures][k % kFeatures]);
+    }
+  }
+
+  template <int kRows>
+  void multiply_tile(int64_t tile, Panel panel, Prefetch& prefetch) const {
+    const int64_t blocks = ceil_div<int64_t>(panel.count, kFeatures), whole = args.width / kColumns;
+    Sums sums;
+    for (int r = 0; r < kRows; ++r) {
+      std::fill_n(sums[r], ceil_div<int64_t>(blocks * kFeatures, V::kWidth) * V::kWidth, Real(0));
+    }
+    const int64_t together = tiles == 1 ? 1 : blocks;
+    for (int64_t first = 0; first < blocks; first += together) {
+      for (int64_t line = 0, length; line < lines; line += length) {
+        length = line < whole ? std::min(kStripLines, whole - line) : 1;
+        for (int64_t number = first; number < first + together; ++number) {
+          Block block;  // A short panel repeats its last feature.
+          Weight rests[kFeatures][kColumns];
+          for (int f = 0; f < kFeatures; ++f) {
+            const int64_t feature = panel.first + std::min(number + f * blocks, panel.count - 1);
+            block[f] = weights_of(feature) + line * kColumns;
+            if (line < whole) continue;
+            std::fill_n(rests[f], kColumns, Weight{});
+            std::copy_n(block[f], args.width % kColumns, rests[f]);
+            block[f] = rests[f];
+          }
+          add_strip<kRows>(input_of(tile, line), block, length, prefetch, sums[0] + number, blocks);
+        }
+      }
+      if (tiles == 1) prefetch.address -= (lines * kColumns - args.width) * sizeof(Weight);
+    }
+    for (int r = 0; r < kRows; ++r) store(tile * kTileRows + r, panel, sums[r]);
+  }
+
+  void store(int64_t row, Panel panel, const V* sums) const {
+    const auto [first, count] = panel;
+    Real totals[kMostPanelFeatures];
+    for (int64_t f = 0; f < count; f += V::kWidth) sums_of_lanes(sums + f).store(totals + f);
+    if (args.scales) {
+      for (int64_t f = 0; f < count; ++f) totals[f] *= args.scales[first + f] * factors[row];
+    }
+    if (const Stored* bias = static_cast<const Stored*>(args.bias)) {
+      for (int64_t f = 0; f < count; ++f) totals[f] += widen(bias[first + f]);
+    }
+    narrow_run(totals, static_cast<Stored*>(args.output) + row * args.features + first, 1, count);
+  }
+
+  void multiply_panel(Panel panel, Panel fetched, uintptr_t bytes_ahead) const {
+    Prefetch prefetch{reinterpret_cast<uintptr_t>(weights_of(fetched.first)) + bytes_ahead,
+                      ceil_div<uintptr_t>(fetched.count, kFeatures) * args.width * sizeof(Weight),
+                      ceil_div<uintptr_t>(kLineBytes, tiles)};
+    for (int64_t tile = 0; tile < tiles; ++tile) {
+      switch (args.rows - tile * kTileRows) {
+        case 1:
+          multiply_tile<1>(tile, panel, prefetch);
+          break;
+        case 2:
+          multiply_tile<2>(tile, panel, prefetch);
+          break;
+        case 3:
+          multiply_tile<3>(tile, panel, prefetch);
+          break;
+        default:
+          multiply_tile<4>(tile, panel, prefetch);
       }
     }
   }
 
-  Status run(int threads) const {
-    const Scratch packed(tiles * steps * kTileRows * sizeof(V));
-    if (!packed.data) return Status::kOutOfMemory;
-    pack(static_cast<V*>(packed.data));
-    constexpr int64_t kWeightsWorthAThread = 32768;
-    const auto multiply = [&](int64_t begin, int64_t end) {
-      const Scratch sums(tiles * sizeof(Sums));
-      if (!sums.data) return Status::kOutOfMemory;
-      for (int64_t block = begin; block < end; ++block) {
-        multiply_block(static_cast<const V*>(packed.data), block * kTileFeatures,
-                       static_cast<Sums*>(sums.data));
+  // Panels shrink towards the end, so that the threads finish together. The last is empty.
+  Panel claim(std::atomic<int64_t>& claimed, int threads) const {
+    const int64_t fit = tiles == 1 ? kMostPanelFeatures : kPanelBytes / (lines * kLineBytes);
+    Panel panel{claimed, 0};
+    do {
+      const int64_t rest = args.features - panel.first;
+      const int64_t wanted =
+          std::min({std::max<int64_t>(rest / (2 * threads), 12), fit, kMostPanelFeatures});
+      panel.count = std::min(std::max<int64_t>(wanted / kFeatures, 1) * kFeatures, rest);
+    } while (!claimed.compare_exchange_weak(panel.first, panel.first + panel.count));
+    return panel;
+  }
+
+  void run(int threads) {
+    constexpr int64_t kWorthAThread = 32768;
+    const auto pack = [&](int64_t begin, int64_t end) {
+      for (int64_t row = begin; row < end; ++row) {
+        const Stored* from = static_cast<const Stored*>(args.input) + row * args.width;
+        Operand* to = input_of(row / kTileRows, 0) + row % kTileRows;
+        factors[row] = Terms::pack(from, args.width, to, kTileRows);
       }
       return Status::kOk;
     };
-    return parallel_ranges(ceil_div<int64_t>(args.features, kTileFeatures),
-                           useful_threads(threads, args.elements(), kWeightsWorthAThread),
-                           multiply);
+    parallel_ranges(args.rows, useful_threads(threads, args.rows * args.width, kWorthAThread),
+                    pack);
+    threads = useful_threads(threads, tiles * args.width * args.features, kWorthAThread);
+    std::atomic<int64_t> claimed{0};
+    parallel_ranges(threads, threads, [&](int64_t, int64_t) {
+      for (Panel panel = claim(claimed, threads), next; panel.count; panel = next) {
+        if (tiles == 1) multiply_panel(panel, panel, kNearBytes);
+        next = claim(claimed, threads);
+        if (tiles > 1) multiply_panel(panel, next.count ? next : panel, 0);
+      }
+      return Status::kOk;
+    });
   }
 };
+
+template <class Stored, class Terms>
+Status multiply(const DecodeLinear& args, int threads) {
+  using Operand = typename Terms::Operand;
+  const int64_t tiles = ceil_div<int64_t>(std::min(args.rows, kChunkRows), kTileRows);
+  const Scratch packed(tiles * kTileRows * ceil_div<int64_t>(args.width, Terms::kColumns) *
+                       Terms::kParts * sizeof(Operand));
+  if (!packed.data) return Status::kOutOfMemory;
+  for (int64_t row = 0; row < args.rows; row += kChunkRows) {
+    DecodeLinear chunk = args;
+    chunk.input = static_cast<const Stored*>(args.input) + row * args.width;
+    chunk.output = static_cast<Stored*>(args.output) + row * args.features;
+    chunk.rows = std::min(kChunkRows, args.rows - row);
+    Matmul<Stored, Terms>{chunk, static_cast<Operand*>(packed.data)}.run(threads);
+  }
+  return Status::kOk;
+}
 
 }  // namespace
 
 template <>
 Status run<kIsa>(const DecodeLinear& args, int threads) {
-  return with_any_storage(
-      args.dtype, [&](auto stored) { return Product<decltype(stored)>{args}.run(threads); });
+  return with_any_storage(args.dtype, [&](auto stored) {
+    using Stored = decltype(stored);
+    if (!args.scales) return multiply<Stored, FloatTerms<Stored>>(args, threads);
+    if constexpr (std::is_same_v<Stored, double>) {
+      return Status::kBadValue;
+    } else {
+      return multiply<Stored, IntegerTerms<Stored>>(args, threads);
+    }
+  });
 }
 
 }  // namespace fastexit::cpu

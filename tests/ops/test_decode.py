@@ -24,19 +24,54 @@ def assert_rounds_to(found, exact):
     assert_close(found.double(), exact, rtol=step, atol=step * exact.abs().mean().item())
 
 
-@pytest.mark.parametrize("dtype", DTYPES, ids=str)
-@pytest.mark.parametrize(
-    "width, features",
-    [(1, 1), (37, 7), (512, 6), (4300, 65)],
-    ids=["least", "remainders", "one strip", "strips and threads"],
+SHAPES = pytest.mark.parametrize(
+    "count, width, features",
+    [(11, 1, 1), (11, 101, 7), (135, 512, 6), (11, 9000, 65), (11, 64, 1000)],
+    ids=["least", "remainders", "chunks of rows", "strips and threads", "panels"],
 )
-def test_product(instruction_set, dtype, width, features):
-    # One past an aligned address.
-    rows, weight = (torch.randn(n * width + 1).to(dtype)[1:].view(n, width) for n in (11, features))
-    found = decode_linear(rows, weight)
-    assert_rounds_to(found, rows.double() @ weight.double().T)
-    for count in (1, 2, 4, 5):  # A row has the same bits in any batch.
-        assert decode_linear(rows[-count:], weight).equal(found[-count:])
+
+
+def unaligned(rows, width, dtype):
+    return torch.randn(rows * width + 1).to(dtype)[1:].view(rows, width)
+
+
+def assert_same_bits_in_any_batch(found, rows, *rest):
+    for count in (1, 2, 3, 4, 5):
+        assert decode_linear(rows[-count:], *rest).equal(found[-count:])
+
+
+@pytest.mark.parametrize("dtype", DTYPES, ids=str)
+@SHAPES
+def test_matmul(instruction_set, dtype, count, width, features):
+    rows, weight = unaligned(count, width, dtype), unaligned(features, width, dtype)
+    exact, bias = rows.double() @ weight.double().T, torch.randn(features).to(dtype)
+    assert_rounds_to(decode_linear(rows, weight), exact)
+    found = decode_linear(rows, weight, bias)
+    assert_rounds_to(found, exact + bias)
+    assert_same_bits_in_any_batch(found, rows, weight, bias)
+
+
+@pytest.mark.parametrize("dtype", DTYPES[1:], ids=str)
+@SHAPES
+def test_int8_matmul(instruction_set, dtype, count, width, features):
+    sizes = torch.logspace(-2, 2, count)[:, None]  # One scale for all rows would lose the small.
+    rows, bias = (torch.randn(count, width) * sizes).to(dtype), torch.randn(features).to(dtype) / 99
+    codes = torch.randint(-128, 128, (features, width), dtype=torch.int8)
+    scales = (1 + torch.rand(features)) / 128 / width**0.5
+    found = decode_linear(rows, codes, bias, scales)
+    exact = reference.decode_linear(rows.float(), codes, bias, scales)
+    assert_close(found / sizes, exact / sizes, rtol=torch.finfo(dtype).eps, atol=3e-4)
+    assert_same_bits_in_any_batch(found, rows, codes, bias, scales)
+
+
+def test_int8_matmul_at_the_extremes(instruction_set):
+    rows = torch.tensor([1, -1, 0, 1e30, 1e-20, 1, 1])[:, None].repeat(1, 20000)
+    rows[5, 3], rows[6, -1] = torch.inf, torch.nan
+    codes = torch.tensor([[-128], [127]], dtype=torch.int8).repeat(1, 20000)
+    exact = rows[:, :1] * codes[:, 0] * 20000
+    exact[5:] = torch.nan
+    found = decode_linear(rows, codes, None, torch.ones(2))
+    assert_close(found, exact, rtol=1e-6, atol=0, equal_nan=True)
 
 
 def attention_call(dtype, group, head_dim, length):

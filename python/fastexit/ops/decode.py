@@ -4,7 +4,6 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.nn.functional import linear
 
 from fastexit._core.checks import check_device, check_dtype
 from fastexit.ops.launch import launch
@@ -12,6 +11,7 @@ from fastexit.ops.registry import define_op
 from fastexit.ops.row_layout import DTYPE_NAMES
 from fastexit.reference import decode as reference
 
+INT8_INPUTS = torch.float16, torch.bfloat16, torch.float32
 _CPU = torch.device("cpu")
 
 
@@ -32,36 +32,70 @@ def _check(
         raise ValueError(f"{name} must have shape [{expected}], got {list(found)}")
 
 
-def _allocate_linear(rows: Tensor, weight: Tensor) -> list[Tensor]:
-    check_dtype("weight", weight)
-    _check("weight", weight, weight.dtype, _CPU, None, None)
-    _check("rows", rows, weight.dtype, _CPU, None, weight.shape[1])
+def _allocate_linear(
+    rows: Tensor, weight: Tensor, bias: Tensor | None, scales: Tensor | None
+) -> list[Tensor]:
+    if scales is None:
+        check_dtype("weight", weight)
+        _check("weight", weight, weight.dtype, _CPU, None, None)
+    else:
+        check_dtype("rows", rows, INT8_INPUTS)
+        _check("weight", weight, torch.int8, _CPU, None, None)
+        _check("scales", scales, torch.float32, _CPU, weight.shape[0])
+    _check(
+        "rows", rows, weight.dtype if scales is None else rows.dtype, _CPU, None, weight.shape[1]
+    )
+    if bias is not None:
+        _check("bias", bias, rows.dtype, _CPU, weight.shape[0])
     return [rows.new_empty(rows.shape[0], weight.shape[0])]
 
 
-def _fill_linear(outputs: list[Tensor], rows: Tensor, weight: Tensor) -> None:
-    if not rows.numel():
-        outputs[0].zero_()
-        return
+def _fill_linear(outputs: list[Tensor], *call: Any) -> None:
+    rows, weight, bias, scales = (x if x is None else x.contiguous() for x in call)
+    if rows.numel():
+        launch_linear(rows, weight, bias, scales, outputs[0])
+    else:
+        outputs[0][:] = 0 if bias is None else bias
+
+
+def launch_linear(
+    rows: Tensor, weight: Tensor, bias: Tensor | None, scales: Tensor | None, output: Tensor
+) -> None:
+    """Checks nothing. All are contiguous, and `rows` is not empty but may have several axes."""
+    features, width = weight.shape
     args = {
-        "input": rows.contiguous(),
-        "weight": weight.contiguous(),
-        "output": outputs[0],
-        "dtype": DTYPE_NAMES[weight.dtype],
-        "rows": rows.shape[0],
-        "width": rows.shape[1],
-        "features": weight.shape[0],
+        "input": rows,
+        "weight": weight,
+        "scales": scales,
+        "bias": bias,
+        "output": output,
+        "dtype": DTYPE_NAMES[rows.dtype],
+        "rows": rows.numel() // width,
+        "width": width,
+        "features": features,
     }
     launch("decode_linear", args, rows)
 
 
-decode_linear = define_op(
-    "decode_linear(Tensor rows, Tensor weight) -> Tensor",
+_linear = define_op(
+    "decode_linear(Tensor rows, Tensor weight, Tensor? bias, Tensor? scales) -> Tensor",
     allocate=_allocate_linear,
     fill=_fill_linear,
-    reference=lambda rows, weight: [linear(rows, weight)],
+    reference=lambda *call: [reference.decode_linear(*call)],
     backward="reference",
 )
+
+
+def decode_linear(
+    rows: Tensor, weight: Tensor, bias: Tensor | None = None, scales: Tensor | None = None
+) -> Tensor:
+    """`reference.decode_linear`, in which a row's bits depend on no other row.
+
+    For an int8 weight each row is first rounded to 16 bits, under a scale of its own. A row that
+    is not finite then gives NaN throughout.
+    """
+    output: Tensor = _linear(rows, weight, bias, scales)
+    return output
 
 
 def _allocate_attention(*call: Tensor) -> list[Tensor]:

@@ -1,8 +1,18 @@
-"""Attention in a decoding pass. Off the CPU this is what runs."""
+"""The ops of a decoding pass."""
 
 import torch
 from torch import Tensor
-from torch.nn.functional import scaled_dot_product_attention
+from torch.nn.functional import linear, scaled_dot_product_attention
+
+
+def decode_linear(
+    rows: Tensor, weight: Tensor, bias: Tensor | None = None, scales: Tensor | None = None
+) -> Tensor:
+    """`rows @ weight.T * scales + bias`. An int8 weight comes with one scale a feature."""
+    if scales is None:
+        return linear(rows, weight, bias)
+    output = linear(rows.float(), weight.float()) * scales
+    return (output if bias is None else output + bias).to(rows.dtype)
 
 
 def decode_attention(

@@ -1,0 +1,1 @@
+"""Decoding: continuous batching, early exit and speculation for any looped model."""
