@@ -44,7 +44,9 @@ def study(request, device):
         hidden = model(data.tokens, PARITY.rounds)
         correct = (model.readout(hidden).argmax(-1) == data.targets[:, None]).all(-1)
         signals = fx.Signals(gate_logits=model.gate(hidden))
-    policy = fx.calibrate(fx.policies.CdfThreshold, signals, correct, max_accuracy_drop=0.003)
+    policy = fx.calibrate(
+        fx.policies.CdfThreshold, signals, correct, max_accuracy_drop=0.003, confidence=None
+    )
     return model.to(device), policy
 
 
@@ -107,9 +109,6 @@ def test_small_study(benchmark, device, study, size, rows):
 
 REUSED_ARGUMENTS = {
     "the gate, batch 1": ("runtime.rounds", "fastexit", 1, 48),
-    "moving rows, batch 32": ("ops.retire_rows", "fastexit", 32, 384),
-    "moving rows, streamed at batch 32": ("ops.retire_rows", "streamed", 32, 384),
-    "moving rows, streamed at batch 4": ("ops.retire_rows", "streamed", 4, 96),
 }
 
 

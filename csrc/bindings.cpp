@@ -14,7 +14,6 @@
 #include "api/halt.h"
 #include "api/head.h"
 #include "api/loss.h"
-#include "api/retire_rows.h"
 #include "api/signals.h"
 #include "api/states.h"
 #include "arguments.h"
@@ -165,6 +164,5 @@ PYBIND11_MODULE(_native, module) {
   define(kernels, SignalKernels{});
   define(kernels, HeadKernels{});
   define(kernels, GateRoundKernels{});
-  define(kernels, RetireRowsKernels{});
   define(kernels, DecodeKernels{});
 }

@@ -1,7 +1,5 @@
 """The loop around a compiled step, and inside an exported program."""
 
-import json
-
 import fastexit as fx
 import pytest
 import torch
@@ -28,7 +26,7 @@ counted.register_fake(torch.empty_like)
     "form", ["compact", "masked", [4], "wrapped", "streamed", "timed"], ids=str
 )
 @torch.no_grad()
-def test_a_compiled_step_compiles_once(form, dynamic):
+def test_every_round_of_a_compiled_step_is_compiled(form, dynamic):
     graphs, table = [], torch.arange(12.0)
 
     def step(x, round_index):
@@ -53,7 +51,32 @@ def test_a_compiled_step_compiles_once(form, dynamic):
     else:
         run = fx.run_adaptive(compiled, x, policy, 12, shapes=form)
     assert run.index.tolist() == [11] * 4 and run.state.unique().tolist() == [99]
-    assert len(graphs) == 1
+    assert len(graphs) == (1 if form == "streamed" else 12)
+
+
+@pytest.mark.parametrize("reads", ["nothing", "a tensor", "the int"])
+@torch.no_grad()
+def test_graphs_for_32_rounds_in_two_sizes(reads):
+    def step(x, k):
+        return x + (1 if reads == "nothing" else k), fx.Signals(entropy=x)
+
+    def outer(x, k):
+        return compiled(x, torch.tensor(k) if reads == "a tensor" else k)
+
+    graphs, config = [], torch._dynamo.config
+    before = config.recompile_limit, config.accumulated_recompile_limit, config.specialize_int
+    torch.compiler.reset()
+    compiled = torch.compile(step, backend=lambda g, _: graphs.append(g) or g, dynamic=False)
+    run = fx.run_adaptive(
+        outer, torch.tensor([0.0, 1, 1]), policies.EntropyBelow(1), 32, shapes=[2, 4]
+    )
+    assert run.state[1] == (33 if reads == "nothing" else 497)
+    assert len(graphs) == (32 if reads == "the int" else 2)
+    assert before == (
+        config.recompile_limit,
+        config.accumulated_recompile_limit,
+        config.specialize_int,
+    )
 
 
 @torch.no_grad()
@@ -71,13 +94,28 @@ def test_a_compiled_step_may_use_the_round_index_as_a_constant():
     assert_close(*(fx.run_adaptive(f, x, policy, 3).state for f in (compiled, step)))
 
 
-def test_a_plain_round_index_may_name_a_layer():
-    def step(x, k):
-        return x * {"0": 2, "2": 5}.get(f"{k}", 1), fx.Signals()
+@pytest.mark.parametrize("dynamic", [None, True])
+@pytest.mark.parametrize("loop", ["compact", "masked", "progressive", "router"])
+def test_the_round_index_may_name_a_layer_in_compiled_code(loop, dynamic):
+    def scale(x, k):
+        return x * {"0": 2, "2": 5}.get(f"{k}", 1)
 
-    compiled = torch.compile(step, backend="eager", fullgraph=True, dynamic=False)
-    x, policy = torch.ones(1), policies.FixedDepth(3)
-    assert fx.run_adaptive(lambda x, k: compiled(x, int(k)), x, policy, 3).state == 10
+    def run(scale):
+        x = torch.ones(1, 9, 1)
+        if loop == "progressive":
+            return fx.losses.progressive_loss(scale, x, torch.sum, max_rounds=3, alpha=0)
+        if loop == "router":
+            return router(x, lambda x, k, *_: scale(x, k)).state
+        policy = policies.FixedDepth(3)
+        return fx.run_adaptive(
+            lambda x, k: (scale(x, k), fx.Signals()), x, policy, 3, shapes=loop
+        ).state
+
+    router = fx.ExpertChoiceRouter(1, 3).requires_grad_(False)
+    torch.compiler.reset()
+    assert_close(
+        run(torch.compile(scale, backend="eager", fullgraph=True, dynamic=dynamic)), run(scale)
+    )
 
 
 def test_compiling_is_not_taken_for_exporting(monkeypatch):
@@ -92,18 +130,16 @@ def test_compiling_is_not_taken_for_exporting(monkeypatch):
     assert graphs[0].code.count("fastexit_tests.counted") == ROUNDS
 
 
-def test_the_round_index_is_an_int_to_other_code():
-    def uses(k):
-        return [f"{k} {k + 1} {k!r} {k:02d}", "abc"[k], {k: k // 0.5}, json.dumps(k), 2**-k, not k]
-
+def test_the_round_index_is_a_plain_int(tmp_path):
     def step(state, round_index):
-        assert isinstance(round_index, int)
-        seen.append(uses(round_index))
+        seen.append(round_index)
         return countdown(state, round_index)
 
     seen = []
-    fx.run_adaptive(step, torch.tensor([2]), policies.EntropyBelow(1), 3)
-    assert seen == [uses(k) for k in range(3)]
+    fx.time_policy(step, torch.tensor([2]), policies.EntropyBelow(1), 3, repeats=1)
+    assert set(map(type, seen)) == {int}
+    torch.save(seen, tmp_path / "rounds.pt")
+    assert torch.load(tmp_path / "rounds.pt", weights_only=True) == [0, 1, 2] * 4
 
 
 class Looped(torch.nn.Module):

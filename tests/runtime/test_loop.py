@@ -32,13 +32,13 @@ def sizes_seen(exits, max_rounds=4, **options):
     return sizes
 
 
-def test_the_batch_does_not_wait_for_its_slowest_row(backend):
+def test_the_batch_does_not_wait_for_its_slowest_row(device):
     def step(state, round_index):
         sizes.append(len(state))
         return countdown(state, round_index)
 
     sizes = []
-    run = fx.run_adaptive(step, backend.tensor([0, 0, 0, 3]), BELOW_ONE, 4)
+    run = fx.run_adaptive(step, torch.tensor([0, 0, 0, 3], device=device), BELOW_ONE, 4)
     assert run.index.tolist() == run.state.tolist() == [0, 0, 0, 3]
     assert sum(sizes) == 7
 
@@ -231,15 +231,47 @@ def test_the_masked_form_replays_as_a_cuda_graph():
 
 
 @torch.no_grad()
-def test_at_most_one_host_read_a_round():
-    model, state = (
-        Toy(),
-        make_state(3000),
-    )  # A few rows are read with tolist, which leaves no event.
+def test_host_syncs_are_one_a_round_and_one_more_where_rows_move():
     with torch.profiler.profile() as profile:
-        fx.run_adaptive(model, state, policies.CdfThreshold(0.8), ROUNDS)
+        fx.run_adaptive(countdown, torch.tensor([0, 3, 5, 3]), BELOW_ONE, 6)
     names = [event.name for event in profile.events()]
-    assert 0 < names.count("aten::item") + names.count("aten::nonzero") <= len(model.sizes)
+    assert names.count("aten::item") + names.count("aten::nonzero") == 5 + 2
+
+
+def test_mix_follows_the_weights_that_a_policy_declares():
+    class Last:
+        needs, start = ("gate",), policies.Act().start
+        step = policies.Act().step
+
+        def weight(self, memory, exits):
+            return torch.ones(len(memory)) * exits
+
+    model, state = Toy(), make_state(9)
+    run = fx.run_adaptive(model, state, Last(), ROUNDS, lambda s: s["hidden"])
+    assert len(run.index.unique()) > 1
+    assert_close(run.mixed, run.state["hidden"])
+
+
+@pytest.mark.parametrize("loop", ["streamed", "timed", "progressive"])
+def test_a_training_step_can_follow_in_the_same_autocast_block(loop, monkeypatch):
+    """Some versions of torch would hand it the weights that were cast without gradients."""
+
+    def step(state, round_index):
+        events.append(torch.is_grad_enabled())
+        return countdown(state, round_index)
+
+    events, state = [], torch.tensor([2.0, 1.0])
+    monkeypatch.setattr(torch, "clear_autocast_cache", lambda: events.append("cleared"))
+    if loop == "streamed":
+        next(fx.stream_adaptive(step, [state, state], BELOW_ONE, 4, batch_size=2))
+    elif loop == "timed":
+        fx.time_policy(step, state, BELOW_ONE, 4, repeats=1)
+    else:
+        fx.losses.progressive_loss(
+            lambda x, k: step(x, k)[0], state, torch.sum, max_rounds=50, alpha=1
+        )
+    last_without_gradients = max(k for k, event in enumerate(events) if event is False)
+    assert events[last_without_gradients + 1] == "cleared"
 
 
 def changing(change):
@@ -338,7 +370,7 @@ def test_the_ops_are_skipped_only_when_the_dispatcher_is_idle(backend, policy, f
     monkeypatch.delattr(registry._Op, "route")
     assert_close(vars(run()), vars(found), rtol=0, atol=0)
     assert found.state.equal(gates)
-    assert sum(name.startswith("fastexit::") for name in watch.seen) == 2
+    assert sum(name.startswith("fastexit::") for name in watch.seen) == 1
 
 
 @pytest.mark.parametrize(

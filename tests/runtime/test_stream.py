@@ -36,12 +36,12 @@ def test_equals_run_adaptive(device, policy, shapes):
         assert not hidden(run.state).requires_grad
 
 
-def test_rows_are_at_their_own_rounds(backend):
+def test_rows_are_at_their_own_rounds(device):
     def step(state, round_index):
         seen.append(round_index.tolist())
         return countdown(state, round_index)
 
-    seen, inputs = [], backend.tensor([2, 0, 0, 1]).split(1)
+    seen, inputs = [], torch.tensor([2, 0, 0, 1], device=device).split(1)
     runs = fx.stream_adaptive(step, inputs, BELOW_ONE, 3, batch_size=2)
     assert [run.index.item() for run in runs] == [2, 0, 0, 1]
     assert seen == [[0, 0], [1, 0], [2, 0], [1]]
@@ -49,8 +49,7 @@ def test_rows_are_at_their_own_rounds(backend):
 
 @pytest.mark.parametrize("shapes", ["compact", "masked"])
 @pytest.mark.parametrize("form", ["plain", "strided", "negated"])
-def test_random_streams(backend, form, shapes):
-    """The kernel must read the values of an input, and not its bytes."""
+def test_random_streams(device, form, shapes):
     forms = {
         "plain": torch.clone,
         "strided": lambda x: x.repeat_interleave(2)[::2],
@@ -59,8 +58,7 @@ def test_random_streams(backend, form, shapes):
     for _ in range(5):
         batch_size, rounds = torch.randint(1, 7, (2,)).tolist()
         exits = [
-            torch.randint(7, (rows,), device=backend.device)
-            for rows in torch.randint(6, (8,)).tolist()
+            torch.randint(7, (rows,), device=device) for rows in torch.randint(6, (8,)).tolist()
         ]
         inputs = map(forms[form], exits)
         runs = fx.stream_adaptive(

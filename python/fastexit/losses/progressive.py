@@ -1,13 +1,16 @@
 """The progressive loss, which teaches a loop to make progress from any state that it reaches."""
 
 from collections.abc import Callable
+from contextlib import nullcontext
 from typing import TypeVar
 
 import torch
 import torch.distributed as dist
 from torch import Tensor
 
+from fastexit._core.autocast import without_gradients
 from fastexit._core.checks import as_float
+from fastexit._core.compiling import one_graph_per_round
 from fastexit._core.gates import MAX_ROUNDS
 from fastexit._core.limits import as_size
 from fastexit._core.torch_internals import tree_leaves, tree_map_only
@@ -67,18 +70,16 @@ def progressive_loss(
         raise ValueError(f"alpha must be in [0, 1], got {alpha}")
 
     def run(state: State, rounds: range) -> State:
-        for round_index in rounds:
-            state = step(state, round_index)
+        with one_graph_per_round(max_rounds):
+            for round_index in rounds:
+                state = step(state, round_index)
         return state
 
     if alpha == 0:
         return loss(run(state, range(max_rounds)))
     again = _draw_rounds(max_rounds, generator, group, state)
-    with torch.set_grad_enabled(torch.is_grad_enabled() and alpha < 1):
+    with without_gradients() if alpha == 1 else nullcontext():
         reached = run(state, range(again.start))
-    # Autocast would reuse the weights that it cast without gradient, and they would not train.
-    if alpha == 1:
-        torch.clear_autocast_cache()
     # With no round before it the state keeps its graph, so that what made it trains as well.
     restart = tree_map_only(Tensor, Tensor.detach, reached) if again.start else reached
     progress = loss(run(restart, again))

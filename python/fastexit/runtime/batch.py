@@ -2,77 +2,86 @@
 
 import torch
 from torch import Tensor
+from torch.nn import functional
 
-from fastexit.ops.retire_rows import RowMover
-from fastexit.runtime.layout import check_rows
+from fastexit.runtime.layout import check_rows, join_rows
 from fastexit.runtime.rounds import AdaptiveResult, Rounds
-
-# Up to here, counting in Python is quicker than one more op.
-_FEW_ROWS = 64
 
 
 class Batch:
     """Of `size` rows, `live` are unfinished. The others are idle: stepped, but never read."""
 
     def __init__(self, rounds: Rounds, rows: int, device: torch.device) -> None:
-        self._rounds, self._rows, self._device = rounds, rows, device
+        self._rounds, self._device = rounds, device
         self.size = self.live = rows
-        # Neither is made when all rows exit together, as a batch of one always does.
-        self._slots: Tensor | None = None
-        self._finished: list[Tensor] = []
+        self._is_live: Tensor | None = None  # None while no row is idle.
+        self._origins: Tensor | None = None  # Each row's place in the input. None until rows move.
+        # For each round with exits: its rows' origins, their exit index and their outputs.
+        self._exits: list[list[Tensor]] = []
 
     def pad(self, size: int) -> None:
         """Before the first round: adds idle copies of row 0."""
         places = torch.arange(size, device=self._device)
-        self._slots = torch.where(places < self.size, places, -1)
-        self._rounds.reorder(self._slots.clamp(min=0))
-        self.size = size
+        self.size, self._is_live = size, places < self.live
+        self._rounds.reorder(places * self._is_live)
 
-    def among_live(self, stop: Tensor) -> Tensor:
-        if self._slots is None or self.live == self.size:
-            return stop
-        return stop & (self._slots[: self.size] >= 0)
+    def exiting(self, stop: Tensor | None) -> Tensor:
+        """Where the live rows that stop are, from a host sync. None stops every row."""
+        if stop is None:
+            stop = torch.ones(self.size, dtype=torch.bool, device=self._device)
+        return self._among_live(stop).nonzero().view(-1)
 
-    def count_exits(self, stop: Tensor) -> int:
-        """The round's one host sync."""
-        if self.live < self.size:
-            stop = self.among_live(stop)
-        return stop.tolist().count(True) if self.size <= _FEW_ROWS else int(stop.count_nonzero())
-
-    def retire(self, stop: Tensor | None, exits: int, size: int, round_index: int) -> None:
-        """Stores the results of the `exits` rows that stop, and leaves a batch of `size` rows."""
+    def retire(self, stop: Tensor | None, exiting: Tensor, size: int, round_index: int) -> None:
+        """Stores the results of the rows that stop, and leaves a batch of `size` rows."""
+        outputs, rounds = self._store_rows(exiting, round_index), self._rounds
+        self.live -= exiting.shape[0]
+        if stop is None:
+            stop = torch.ones(self.size, dtype=torch.bool, device=self._device)
+        goes_on = self._among_live(~stop)
         if size == self.size:
-            self._move(stop, -1, round_index)
-        else:
-            self._rounds.replace(self._move(stop, size, round_index))
-        self.size, self.live = size, self.live - exits
+            self._is_live = goes_on
+            return
+        kept, self._is_live = goes_on.nonzero().view(-1), None
+        if self.live < size:
+            kept = functional.pad(kept, (0, size - self.live))
+            self._is_live = torch.arange(size, device=self._device) < self.live
+        check_rows("the policy's memory", memory := rounds.remembered(), self.size, self._device)
+        rounds.replace([x.index_select(0, kept) for x in outputs + memory])
+        self.size, self._origins = size, self._origins_of(kept)
 
     def finish(self, round_index: int) -> AdaptiveResult:
         """Every row that is still live exits."""
-        if self._slots is None:
+        if not self._exits and self._is_live is None:
             check_rows("the state", outputs := self._rounds.outputs(), self.size, self._device)
             index = torch.full((self.size,), round_index, device=self._device)
             return self._rounds.result(outputs, index)
         # With no live row, this still ties the rounds that were run for other ranks into the
         # graph, so that every rank's backward pass meets the same collectives.
-        self._move(None, -1, round_index)
-        return self._rounds.result(self._finished, self._index)
+        if self._is_live is None and self._origins is not None:
+            self._store(self._origins, round_index, self._checked_outputs())
+        else:
+            self._store_rows(self.exiting(None), round_index)
+        origins, *exits = join_rows(self._exits)
+        self._exits.clear()
+        order = origins.argsort()
+        index, *outputs = (x.index_select(0, order) for x in exits)
+        return self._rounds.result(outputs, index)
 
-    def _move(self, stop: Tensor | None, size: int, round_index: int) -> list[Tensor]:
-        rounds, tensors = self._rounds, self._rounds.outputs()
-        if stop is None or not self._finished:  # Otherwise `stop` holds the op to the batch's size.
-            rounds.check_state(self.size, self._device, self._finished)
-        if not self._finished:
-            if self._slots is None:
-                self._slots = torch.arange(self._rows, device=self._device)
-            self._finished = [x.new_empty(self._rows, *x.shape[1:]) for x in tensors]
-            self._index = self._slots.new_empty(self._rows)
-            self._mover = RowMover(self._finished, self._slots, self._index)
-        if size >= 0:
-            tensors += rounds.remembered()
-        try:
-            return self._mover(tensors, stop, size, round_index)
-        except ValueError:  # Said again in the caller's terms.
-            rounds.check_state(self.size, self._device, self._finished)
-            rounds.check_memory(self.size, self._device, ())
-            raise
+    def _among_live(self, flags: Tensor) -> Tensor:
+        return flags if self._is_live is None else flags & self._is_live
+
+    def _origins_of(self, rows: Tensor) -> Tensor:
+        return rows if self._origins is None else self._origins.index_select(0, rows)
+
+    def _checked_outputs(self) -> list[Tensor]:
+        earlier = self._exits[0][2:] if self._exits else ()
+        return self._rounds.checked_outputs(self.size, self._device, earlier)
+
+    def _store_rows(self, rows: Tensor, round_index: int) -> list[Tensor]:
+        """Returns the outputs of the whole batch."""
+        outputs = self._checked_outputs()
+        self._store(self._origins_of(rows), round_index, [x.index_select(0, rows) for x in outputs])
+        return outputs
+
+    def _store(self, origins: Tensor, round_index: int, outputs: list[Tensor]) -> None:
+        self._exits.append([origins, torch.full_like(origins, round_index), *outputs])

@@ -1,11 +1,13 @@
 """Pytrees whose tensors have rows first."""
 
 from collections.abc import Sequence
+from contextlib import nullcontext
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from fastexit._core.autocast import without_autocast
 from fastexit._core.torch_internals import tree_flatten
 
 
@@ -93,6 +95,14 @@ def count_rows(name: str, tensors: Sequence[Tensor]) -> tuple[int, torch.device]
     rows, device = tensors[0].shape[0] if tensors[0].dim() else 0, tensors[0].device
     check_rows(name, tensors, rows, device)
     return rows, device
+
+
+def join_rows(pieces: Sequence[Sequence[Tensor]]) -> list[Tensor]:
+    """Each piece holds some rows of every tensor."""
+    like = pieces[0][0]
+    may_autocast = not like.is_cpu or torch.is_autocast_enabled("cpu")
+    with without_autocast(like) if may_autocast else nullcontext():  # It costs as much as a cat.
+        return [torch.cat(parts) for parts in zip(*pieces, strict=True)]
 
 
 def check_rows(name: str, tensors: Sequence[Tensor], rows: int, device: torch.device) -> None:

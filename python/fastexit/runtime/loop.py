@@ -6,14 +6,15 @@ from typing import Any
 
 import torch
 import torch.distributed as dist
-from torch import Tensor
 
 from fastexit._core.checks import as_float
+from fastexit._core.compiling import one_graph_per_round
 from fastexit._core.torch_internals import explain_graph_break
 from fastexit.runtime.arguments import Shapes, as_rounds, as_sizes, fitting_size
 from fastexit.runtime.batch import Batch
 from fastexit.runtime.layout import Layout, count_rows
 from fastexit.runtime.masked import refuse_export, run_masked
+from fastexit.runtime.ranks import Ranks
 from fastexit.runtime.rounds import AdaptiveResult, Mix, Rounds, Step
 
 
@@ -32,13 +33,13 @@ def run_adaptive(
 
     Args:
         step: `step(state, round_index)` returns the next state and the `Signals` of this round,
-            each field [rows]. It must treat rows independently. `round_index` is an int that
-            torch.compile takes as a variable.
+            each field [rows]. It must treat rows independently. `round_index` is an int.
         state: A pytree of tensors with rows first. Anything that differs by row belongs in it.
         policy: Any live policy.
         max_rounds: Rows that have not stopped by then exit there.
         mix: With `policies.Act`, a function of the state to sum under ACT's weights.
-        group: Every rank calls `step` until all are done, so `step` must accept zero rows.
+        group: The ranks that call `step` until all of them are done, so `step` must accept zero
+            rows. By default, those that share an FSDP2 module which `step` calls.
         shapes: "compact" drops finished rows. A list of batch sizes pads to the smallest that
             fits, for a compiled or captured `step`. "masked" runs every round on every row with
             no host sync, so that the whole call can be compiled or captured. It alone can be
@@ -65,31 +66,30 @@ def run_adaptive(
     rounds = Rounds(step, policy, mix)
     if not 0 <= as_float("max_idle", max_idle) <= 1:
         raise ValueError(f"max_idle must be in [0, 1], got {max_idle}")
-    if group is not None and not isinstance(group, dist.ProcessGroup):
-        raise TypeError(f"group must be a process group, got {type(group).__name__}")
     rows, device = count_rows("state", Layout("state", state).tensors(state))
     rounds.state, rounds.memory = state, rounds.policy.start(rows, device)
+    if group is not None and not isinstance(group, dist.ProcessGroup):
+        raise TypeError(f"group must be a process group, got {type(group).__name__}")
     if shapes == "masked":
-        return run_masked(rounds, rows, device, max_rounds)
+        with one_graph_per_round(max_rounds):
+            return run_masked(rounds, rows, device, max_rounds)
 
     rounds.own_memory()
     batch = Batch(rounds, rows, device)
     if sizes and rows and (size := fitting_size(sizes, rows)) > rows:
         batch.pad(size)
-    for round_index in count():
-        stop = rounds.run(batch.size, round_index, round_index + 1 >= max_rounds)
-        if group is not None:
-            exits, goes_on = _count_with_ranks(batch, stop, device, group)
-        else:
-            exits = batch.live if stop is None else batch.count_exits(stop)
-            goes_on = exits < batch.live
-        if not goes_on:
-            break
-        if exits:
-            size = batch.live - exits
-            if sizes or max_idle:
-                size = _next_size(batch.size, size, sizes, max_idle)
-            batch.retire(stop, exits, size, round_index)
+    with one_graph_per_round(max_rounds), Ranks(step, group) as ranks:
+        for round_index in count():
+            stop = rounds.run(batch.size, round_index, round_index + 1 >= max_rounds)
+            if stop is None and not ranks.groups:
+                break
+            exiting = batch.exiting(stop)
+            left = batch.live - exiting.shape[0]
+            if not ranks.any(left > 0, device):
+                break
+            if left < batch.live:
+                size = _next_size(batch.size, left, sizes, max_idle)
+                batch.retire(stop, exiting, size, round_index)
     return batch.finish(round_index)
 
 
@@ -97,16 +97,3 @@ def _next_size(size: int, live: int, sizes: Sequence[int], max_idle: float) -> i
     if size - live <= max_idle * size:
         return size
     return fitting_size(sizes, live) if sizes else live
-
-
-def _count_with_ranks(
-    batch: Batch, stop: Tensor | None, device: torch.device, group: "dist.ProcessGroup"
-) -> tuple[int, bool]:
-    """This rank's exits, and whether any rank has a row left, in one host sync."""
-    exits = (
-        torch.full((), batch.live, device=device) if stop is None else batch.among_live(stop).sum()
-    )
-    left = batch.live - exits
-    dist.all_reduce(left, group=group)
-    own, everywhere = torch.stack([exits, left]).tolist()
-    return own, everywhere > 0

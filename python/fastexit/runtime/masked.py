@@ -35,8 +35,7 @@ def _round(
 ) -> tuple[Tensor, Tensor, list[Tensor]]:
     rows = live.shape[0]
     stop = rounds.run(rows, round_index, round_index + 1 == max_rounds)
-    outputs = rounds.outputs()
-    rounds.check_state(rows, live.device, results)
+    outputs = rounds.checked_outputs(rows, live.device, results)
     results = [
         torch.where(live.view(rows, *[1] * (new.dim() - 1)), new, old)
         for new, old in zip(outputs, results or outputs, strict=True)

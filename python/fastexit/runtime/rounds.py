@@ -18,11 +18,16 @@ from fastexit.ops.states import mix_states
 from fastexit.policies.base import as_policy, describe
 from fastexit.policies.gates import Act, CdfThreshold, Sampled
 from fastexit.runtime.layout import Layout, check_like, check_rows
-from fastexit.runtime.round_index import as_round_index
 
 # (state, round_index) -> (state, the signals of this round)
 Step = Callable[[Any, Any], tuple[Any, Signals]]
 Mix = Callable[[Any], Any]
+# The `step` methods that are one call of the gate kernel, with its rule and the setting's name.
+_RULES: dict[object, tuple[str, str]] = {
+    CdfThreshold.step: (THRESHOLD, "threshold"),
+    Sampled.step: (SAMPLE, ""),
+    Act.step: (ACT, "eps"),
+}
 
 
 @pytree
@@ -51,36 +56,32 @@ class Rounds:
         if mix is not None:
             if not callable(mix):
                 raise TypeError(f"mix must be a function of the state, got {type(mix).__name__}")
-            if not isinstance(policy, Act):
-                raise TypeError(f"mix needs the weights of policies.Act, got {describe(policy)}")
+            self._weigh: Any = getattr(policy, "weight", None)
+            if not callable(self._weigh):
+                raise TypeError(
+                    "mix needs a policy with a weight method, as policies.Act has, "
+                    f"got {describe(policy)}"
+                )
         self.state: Any = None
         self.memory: Any = None
         self.mixture: list[Tensor] = []
         """The running sums, then the latest weight, which at a row's exit is its remainder."""
-        self._is_traced = torch.compiler.is_compiling()
         self._gate: GateStepper | None = None
         self._state_layout: Layout | None = None
         self._memory_layout: Layout | None = None
 
     def own_memory(self) -> None:
         """Nothing else holds the policy's memory, so a gate rule may update it in place."""
-        policy = self.policy  # A subclass may have its own step.
-        if type(policy) not in (CdfThreshold, Sampled, Act) or not may_launch_directly(self.memory):
-            return
-        if isinstance(policy, CdfThreshold):
-            self._gate = GateStepper(THRESHOLD, policy.threshold, policy.min_rounds)
-        elif isinstance(policy, Sampled):
-            self._gate = GateStepper(SAMPLE, 0.0, policy.min_rounds)
-        elif isinstance(policy, Act) and self.mix is None:
-            self._gate = GateStepper(ACT, policy.eps, policy.min_rounds)
+        policy: Any = self.policy
+        rule = _RULES.get(getattr(policy.step, "__func__", None))
+        if rule is not None and self.mix is None and may_launch_directly(self.memory):
+            setting = getattr(policy, rule[1]) if rule[1] else 0.0
+            self._gate = GateStepper(rule[0], setting, policy.min_rounds)
 
     def run(self, rows: int, round_index: int | Tensor, is_last: bool | Tensor) -> Tensor | None:
         """Returns which rows exit. None stands for all of them."""
-        own_index: int | Tensor
-        if isinstance(round_index, int):
-            own_index = round_index if self._is_traced else as_round_index(round_index)
-        else:  # A step written for an int may well say `round_index += 1`.
-            own_index = round_index.clone()
+        # A step written for an int may well say `round_index += 1`.
+        own_index = round_index if isinstance(round_index, int) else round_index.clone()
         returned = self.step(self.state, own_index)
         if type(returned) is not tuple or len(returned) != 2 or type(returned[1]) is not Signals:
             _check_returned(returned)
@@ -98,9 +99,8 @@ class Rounds:
         return None if is_last is True else stop
 
     def _accumulate(self, tree: Any, signals: Signals, exits: Tensor) -> None:
-        assert isinstance(self.policy, Act)
         name = "what mix returns"
-        weight = self.policy.weight(self.memory, exits)
+        weight = self._weigh(self.memory, exits)
         weight = weight.to(result_dtype(read_gate(signals, self.policy)[0].dtype))
         if not self.mixture:
             self._mix_layout = Layout(name, tree)
@@ -129,15 +129,14 @@ class Rounds:
             self._memory_layout = Layout("the policy's memory", self.memory)
         return self._memory_layout.tensors(self.memory)
 
-    def check_state(self, rows: int, device: torch.device, earlier: Sequence[Tensor]) -> None:
-        """Against what `outputs()` gave earlier."""
-        tensors = self.outputs()[len(self.mixture) :]
-        check_rows("the state", tensors, rows, device)
-        check_like("the state", tensors, earlier[len(self.mixture) :])
-
-    def check_memory(self, rows: int, device: torch.device, earlier: Sequence[Tensor]) -> None:
-        check_rows("the policy's memory", self.remembered(), rows, device)
-        check_like("the policy's memory", self.remembered(), earlier)
+    def checked_outputs(
+        self, rows: int, device: torch.device, earlier: Sequence[Tensor]
+    ) -> list[Tensor]:
+        """`outputs()`, checked against what it gave earlier."""
+        outputs, first = self.outputs(), len(self.mixture)
+        check_rows("the state", outputs[first:], rows, device)
+        check_like("the state", outputs[first:], earlier[first:])
+        return outputs
 
     def replace(self, tensors: list[Tensor]) -> None:
         """Takes back `outputs() + remembered()`, with other rows."""

@@ -7,9 +7,11 @@ import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 from torch.nn import functional
+from torch.utils.module_tracker import ModuleTracker
 
 from fastexit._core.autocast import without_autocast
 from fastexit._core.checks import as_float, as_tensor, result_dtype
+from fastexit._core.compiling import one_graph_per_round
 from fastexit._core.gates import MAX_ROUNDS
 from fastexit._core.limits import as_size
 from fastexit._core.results import pytree
@@ -33,16 +35,17 @@ class RouterResult:
 
 
 class _Tokens(PackedTokens):
-    def __init__(self, state: Tensor, mask: Tensor | None, hidden_size: int) -> None:
+    def __init__(self, state: Tensor, mask: Tensor | None, hidden_size: int, rounds: int) -> None:
         if as_tensor("state", state).dim() != 3 or state.shape[2] != hidden_size:
             raise ValueError(
                 f"state must have shape [batch, tokens, {hidden_size}], got {list(state.shape)}"
             )
         super().__init__("mask", mask, state)
-        self.state, self.packed = state, self.pack(state)
+        self.state, self.packed, self._rounds = state, self.pack(state), rounds
 
     def run(self, block: Block, routed: Tensor, round_index: int, chosen: Tensor) -> Tensor:
-        result = block(routed, round_index, self.rows[chosen], self.positions[chosen])
+        with one_graph_per_round(self._rounds):
+            result = block(routed, round_index, self.rows[chosen], self.positions[chosen])
         if as_tensor("what block returns", result).shape != routed.shape:
             raise ValueError(
                 f"block must return the shape that it is given, {list(routed.shape)}, "
@@ -74,10 +77,10 @@ class ExpertChoiceRouter(nn.Module):
     """Each round picks tokens from those that ran the round before.
 
     A picked token becomes x + scale * sigmoid(score) * block(x). Every token runs the first round.
-    In training, round index r keeps each sequence's best max(1, tokens * (rounds - r) // rounds),
-    which looks at later tokens. After `eval()`, a token goes on when sigmoid(score) > 0.5, which
-    does not. The loss, `auxiliary_weight` times the mean of BCE(score, was picked) over all scores,
-    teaches the second rule to imitate the first.
+    In a training step, round index r keeps the max(1, tokens * (rounds - r) // rounds) best tokens
+    of each sequence, which looks at later tokens. Without gradients or after `eval()`, a token goes
+    on when sigmoid(score) > 0.5, which is causal. The loss, `auxiliary_weight` times the mean of
+    BCE(score, was picked) over all scores, teaches the second rule to imitate the first.
     """
 
     def __init__(
@@ -87,6 +90,7 @@ class ExpertChoiceRouter(nn.Module):
         self.rounds = as_size("rounds", rounds, MAX_ROUNDS)
         self.scale = as_float("scale", scale)
         self.auxiliary_weight = as_float("auxiliary_weight", auxiliary_weight)
+        self._was_causal = False
         self.score = nn.Linear(as_size("hidden_size", hidden_size), rounds, bias=False)
 
     def forward(self, state: Tensor, block: Block, mask: Tensor | None = None) -> RouterResult:
@@ -95,14 +99,14 @@ class ExpertChoiceRouter(nn.Module):
         `x` is the routed tokens, packed as [tokens, hidden] in order. `rows` is each one's
         sequence, and `positions` counts the real tokens before it. `mask` is false at padding.
         """
-        tokens = _Tokens(state, mask, self.score.in_features)
+        tokens = _Tokens(state, mask, self.score.in_features, self.rounds)
         output = routed = tokens.packed
         chosen = torch.arange(len(routed), device=state.device)
         index = torch.zeros_like(chosen)
-        errors = []
+        errors, is_causal = [], self._is_causal()
         for round_index in range(self.rounds):
             scores = _widen(self.score(routed)[:, round_index])
-            picked = self._pick(scores.detach(), round_index, tokens, chosen)
+            picked = self._pick(scores.detach(), round_index, tokens, chosen, is_causal)
             errors.append(
                 functional.binary_cross_entropy_with_logits(
                     scores, picked.to(scores.dtype), reduction="none"
@@ -122,10 +126,22 @@ class ExpertChoiceRouter(nn.Module):
             output, index, self.auxiliary_weight * error.sum() / max(len(error), 1)
         )
 
-    def _pick(self, scores: Tensor, round_index: int, tokens: _Tokens, chosen: Tensor) -> Tensor:
+    def _is_causal(self) -> bool:
+        is_causal = not (self.training and torch.is_grad_enabled())
+        if self._was_causal and not is_causal and ModuleTracker().is_bw:
+            raise RuntimeError(
+                "reentrant checkpointing runs the forward pass without gradients, where expert "
+                "choice routes by another rule. Checkpoint with use_reentrant=False"
+            )
+        self._was_causal = is_causal
+        return is_causal
+
+    def _pick(
+        self, scores: Tensor, round_index: int, tokens: _Tokens, chosen: Tensor, is_causal: bool
+    ) -> Tensor:
         if not round_index:
             return torch.ones_like(scores, dtype=torch.bool)
-        if not self.training:
+        if is_causal:
             return scores > 0
         quotas = (tokens.lengths * (self.rounds - round_index) // self.rounds).clamp(min=1)
         rows = tokens.rows[chosen]
@@ -157,7 +173,7 @@ class TokenChoiceRouter(nn.Module):
 
     def forward(self, state: Tensor, block: Block, mask: Tensor | None = None) -> RouterResult:
         """As `ExpertChoiceRouter.forward`."""
-        tokens = _Tokens(state, mask, self.score.in_features)
+        tokens = _Tokens(state, mask, self.score.in_features, self.rounds)
         final = routed = tokens.packed
         scores = _widen(self.score(routed))
         probs = scores.softmax(1)

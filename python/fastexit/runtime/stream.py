@@ -1,21 +1,21 @@
-"""The adaptive loop over a stream of inputs: a finished row's place goes to the next input."""
+"""The adaptive loop with continuous batching: a finished row's slot goes to the next input."""
 
+from array import array
 from collections import deque
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Iterable, Iterator
 from functools import partial
-from itertools import count
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from fastexit._core.autocast import without_autocast
+from fastexit._core.autocast import without_gradients
 from fastexit._core.limits import as_size
-from fastexit.ops.retire_rows import RowMover
 from fastexit.runtime.arguments import Shapes, as_count, as_rounds, as_sizes, fitting_size
-from fastexit.runtime.lanes import Input, Lanes
-from fastexit.runtime.layout import Layout, check_rows
+from fastexit.runtime.buckets import Buckets, Input
+from fastexit.runtime.layout import Layout, check_like, check_rows, join_rows
 from fastexit.runtime.masked import refuse_export
+from fastexit.runtime.ranks import Ranks
 from fastexit.runtime.rounds import AdaptiveResult, Mix, Rounds, Step
 
 LOOKAHEAD_BATCHES = 16
@@ -78,120 +78,140 @@ def stream_adaptive(
         sizes.append(as_size("batch_size", batch_size))  # Only then is a batch padded to it.
     if lookahead is None:
         lookahead = LOOKAHEAD_BATCHES * batch_size
-    lanes = Lanes(iter(inputs), as_count("lookahead", lookahead, 0))
+    buckets = Buckets(iter(inputs), as_count("lookahead", lookahead, 0))
     Rounds(step, policy, mix)  # A wrong argument raises here, and not at the first result.
+    max_rounds = as_rounds("max_rounds", max_rounds)
 
-    def stream_of(lane: Iterator[Input]) -> _Stream:
-        return _Stream(Rounds(step, policy, mix), lanes, lane, batch_size, sizes)
+    @without_gradients()
+    def in_order() -> Iterator[AdaptiveResult]:
+        done: dict[int, AdaptiveResult] = {}
+        due, together = 0, _StepWithRanks(step)
+        for bucket in buckets:
+            stream = _Stream(Rounds(together, policy, mix), buckets, bucket, batch_size, sizes)
+            for number, result in stream.run(max_rounds):
+                done[number] = result
+                while due in done:
+                    yield done.pop(due)
+                    due += 1
+            if together.ranks.groups:
+                together.idle_arguments = stream.empty_batch()
+        together.wait_for_others()
 
-    return _in_order(lanes, stream_of, as_rounds("max_rounds", max_rounds))
+    return in_order()
 
 
-@torch.no_grad()
-def _in_order(
-    lanes: Lanes, stream_of: Callable[[Iterator[Input]], "_Stream"], max_rounds: int
-) -> Iterator[AdaptiveResult]:
-    done: dict[int, AdaptiveResult] = {}
-    due = 0
-    for lane in lanes:
-        for number, result in stream_of(lane).run(max_rounds):
-            done[number] = result
-            while due in done:
-                yield done.pop(due)
-                due += 1
+class _StepWithRanks:
+    """Once `step` has called a sharded module, the ranks agree before each further call."""
+
+    idle_arguments: tuple[Any, Tensor]
+
+    def __init__(self, step: Step) -> None:
+        self._step, self.ranks = step, Ranks(step)
+
+    def __call__(self, state: Any, round_index: Tensor) -> Any:
+        self.ranks.any(True, round_index.device)
+        with self.ranks:
+            return self._step(state, round_index)
+
+    def wait_for_others(self) -> None:
+        while self.ranks.groups and self.ranks.any(False, self.idle_arguments[1].device):
+            with self.ranks:
+                self._step(*self.idle_arguments)
 
 
 class _Stream:
-    """Runs one lane. Rows are numbered as they arrive, and keep that order in the batch.
+    """Runs one bucket. Rows are numbered as they arrive, and keep that order in the batch.
 
-    Results wait in a window of those numbers until their whole input is done. No row stays longer
-    than `max_rounds`, so the window does not grow with the stream.
+    The schedule is kept in lists on the host. The outputs of finished rows wait in a buffer until
+    their whole input is done. No row stays longer than `max_rounds`, so the buffer does not grow
+    with the stream.
     """
 
     def __init__(
         self,
         rounds: Rounds,
-        lanes: Lanes,
+        buckets: Buckets,
         inputs: Iterator[Input],
         batch_size: int,
         sizes: list[int],
     ) -> None:
         self._rounds, self._inputs = rounds, inputs
-        self._state_layout, self._device = lanes.layout, lanes.device
+        self._state_layout, self._device = buckets.layout, buckets.device
         self._batch_size, self._sizes = batch_size, sizes
-        self._layouts: tuple[Layout, Layout] | None = None
+        self._memory_layout: Layout | None = None
         self._latest: list[Tensor] = []  # The last input that was read, and its memory.
         self._ends: deque[int] = deque()  # The number after each waiting input's last row.
         self._numbers: deque[int] = deque()  # Each one's place in the whole stream.
-        self._admitted = self._yielded = self._window_start = 0
-        self._window: list[Tensor] = []
+        self._admitted = self._yielded = self._buffered = 0
+        self._buffer: list[Tensor] = []
+        # By the number of a finished row: its place in the buffer, and its exit index.
+        self._places: dict[int, int] = {}
+        self._exits: dict[int, int] = {}
 
     def run(self, max_rounds: int) -> Iterator[tuple[int, AdaptiveResult]]:
-        rounds = self._rounds
-        inputs, offset = self._take(self._batch_size)
-        assert self._layouts is not None
-        live = list(range(self._admitted))
-        size = self._size_for(len(live))
-        with _writable_in_any_mode():
-            places = torch.arange(size, device=self._device)
-            slots = torch.where(places < len(live), places, -1)
-        first = [tensor[offset : offset + len(live)][slots] for tensor in inputs]
-        state_layout, memory_layout = self._layouts
-        rounds.state = state_layout.build(first[: state_layout.count])
-        rounds.memory = memory_layout.build(first[state_layout.count :])
-        rounds.settle(state_layout, memory_layout)
+        rounds, last = self._rounds, max_rounds - 1
+        first = join_rows(self._take(self._batch_size) or [self._latest])
+        assert self._memory_layout is not None
+        rounds.settle(self._state_layout, self._memory_layout)
+        # The number and the round index of each live row. Idle rows come after them.
+        live, depths = list(range(self._admitted)), [0] * self._admitted
+        sources = self._indices(self._padded(live))
+        rounds.replace([x.index_select(0, sources) for x in first])
+        del first
         rounds.own_memory()
-        round_index = torch.zeros_like(slots)
-        # (the round that is their last, the number after them) for rows that came in together.
-        deadlines = deque([(max_rounds - 1, self._admitted)])
-
-        for now in count():
-            while len(deadlines) > 1 and deadlines[0][1] <= live[0]:
-                deadlines.popleft()
-            is_last = deadlines[0][0] <= now and round_index == max_rounds - 1
+        while self._ends:
+            round_index = self._indices(self._padded(depths))
+            size, is_last = round_index.shape[0], last in depths[:1] and round_index == last
             stop = rounds.run(size, round_index, is_last)
             assert stop is not None
-            round_index = round_index + 1
-            going = [row for row, stops in zip(live, stop.tolist(), strict=False) if not stops]
-            if len(going) < len(live) or not live:
-                round_index, arrived = self._refill(stop, round_index, slots, len(going))
-                live, size = [*going, *arrived], self._size_for(len(going) + len(arrived))
-                if arrived:
-                    deadlines.append((now + max_rounds, self._admitted))
-                yield from self._release(live[0] if live else self._admitted)
-                if not self._ends:
-                    return
-            if len(live) < size and now + 1 >= max_rounds:  # Idle rows outlast the last round.
-                round_index = round_index.clamp(max=max_rounds - 1)
+            stops = stop.tolist()[: len(live)]
+            if live and True not in stops:
+                depths = [depth + 1 for depth in depths]
+                continue
+            done = [slot for slot, stopped in enumerate(stops) if stopped]
+            kept = [slot for slot, stopped in enumerate(stops) if not stopped]
+            outputs = rounds.checked_outputs(size, self._device, rounds.mixture + self._latest)
+            self._store(outputs, done, live, depths)
+            arrived = self._refill(outputs, kept)
+            del outputs  # Or the old batch would outlive the next round.
+            live = [*(live[slot] for slot in kept), *arrived]
+            depths = [depths[slot] + 1 for slot in kept] + [0] * len(arrived)
+            yield from self._release(live[0] if live else self._admitted)
 
-    def _refill(
-        self, stop: Tensor, rounds_run: Tensor, slots: Tensor, kept: int
-    ) -> tuple[Tensor, range]:
-        """Retires the rows that stop and admits others. Returns each row's next round index, and
-        the new rows' numbers."""
-        assert self._layouts is not None
-        rounds, start, rows = self._rounds, self._admitted, stop.shape[0]
-        outputs = [rounds_run, *rounds.outputs()]
-        self._make_room(outputs, slots)
-        stop = stop.clone()  # The iterator may run the same policy, which may reuse its buffer.
-        inputs, offset = self._take(self._batch_size - kept)
-        arrived = range(start, self._admitted)
-        live, size = outputs + rounds.remembered(), self._size_for(kept + len(arrived))
-        fresh = inputs, offset, len(arrived), start - self._window_start
-        try:
-            round_index, *batch = self._mover(live, stop, size, 0, *fresh)
-        except ValueError:  # Said again in the caller's terms.
-            rounds.check_state(rows, self._device, rounds.mixture + inputs)
-            rounds.check_memory(rows, self._device, inputs[self._layouts[0].count :])
-            raise
-        rounds.replace(batch)
-        return round_index, arrived
+    def empty_batch(self) -> tuple[Any, Tensor]:
+        """A state and a round index without rows."""
+        layout = self._state_layout
+        return layout.build([x[:0] for x in self._latest[: layout.count]]), self._indices([])
 
-    def _size_for(self, rows: int) -> int:
-        return fitting_size(self._sizes, rows) if self._sizes and rows else rows
+    def _indices(self, values: list[int]) -> Tensor:
+        if not values:
+            return torch.empty(0, dtype=torch.int64, device=self._device)
+        # `torch.tensor` takes three times as long.
+        return torch.frombuffer(array("q", values), dtype=torch.int64).to(self._device)
 
-    def _take(self, rows: int) -> tuple[list[Tensor], int]:
-        """Admits up to `rows` new rows. Returns tensors that hold them, and where they start."""
+    def _padded(self, values: list[int]) -> list[int]:
+        """An idle row is a copy of the first."""
+        if not (self._sizes and values):
+            return values
+        return values + values[:1] * (fitting_size(self._sizes, len(values)) - len(values))
+
+    def _refill(self, outputs: list[Tensor], kept: list[int]) -> range:
+        """Makes the next batch from the `kept` slots and new rows. Returns the latter's numbers."""
+        rounds, start, size = self._rounds, self._admitted, outputs[0].shape[0]
+        memory = rounds.remembered()
+        check_rows("the policy's memory", memory, size, self._device)
+        check_like("the policy's memory", memory, self._latest[self._state_layout.count :])
+        batch, pieces = outputs + memory, self._take(self._batch_size - len(kept))
+        for piece in pieces if rounds.mixture else ():
+            piece[:0] = [x.new_zeros(piece[0].shape[0], *x.shape[1:]) for x in rounds.mixture]
+        if count := self._admitted - start:
+            batch = join_rows([batch, *pieces])
+        sources = self._indices(self._padded([*kept, *range(size, size + count)]))
+        rounds.replace([x.index_select(0, sources) for x in batch])
+        return range(start, self._admitted)
+
+    def _take(self, rows: int) -> list[list[Tensor]]:
+        """Admits up to `rows` new rows, and returns their states and memories in pieces."""
         pieces: list[list[Tensor]] = []
         while rows:
             left = self._ends[-1] - self._admitted if self._ends else 0
@@ -202,22 +222,17 @@ class _Stream:
             taken, first = min(rows, left), self._latest[0].shape[0] - left
             self._admitted += taken
             rows -= taken
-            if not rows and not pieces:
-                return self._latest, first
             piece = [tensor[first : first + taken] for tensor in self._latest]
             # The iterator may write its next input over this one.
             pieces.append([tensor.clone() for tensor in piece] if rows else piece)
-        if len(pieces) < 2:
-            return pieces[0] if pieces else self._latest, 0
-        with without_autocast(pieces[0][0]):
-            return [torch.cat(parts) for parts in zip(*pieces, strict=True)], 0
+        return pieces
 
     def _read_input(self) -> bool:
         for number, rows, tensors in self._inputs:
             memory = self._rounds.policy.start(rows, self._device)
-            if self._layouts is None:
-                self._layouts = self._state_layout, Layout("the policy's memory", memory)
-            remembered = self._layouts[1].tensors(memory)
+            if self._memory_layout is None:
+                self._memory_layout = Layout("the policy's memory", memory)
+            remembered = self._memory_layout.tensors(memory)
             check_rows("the policy's memory", remembered, rows, self._device)
             self._numbers.append(number)
             self._latest = tensors + remembered
@@ -225,24 +240,34 @@ class _Stream:
             return True
         return False
 
-    def _make_room(self, outputs: list[Tensor], slots: Tensor) -> None:
-        """Moves the window on when it lacks a place for an admitted row."""
-        old, shift = self._window, self._yielded - self._window_start
-        if old and self._admitted - self._window_start <= old[0].shape[0]:
-            return
-        self._rounds.check_state(len(outputs[0]), self._device, ())
-        capacity = 2 * (self._admitted - self._yielded)
+    def _store(
+        self, outputs: list[Tensor], done: list[int], live: list[int], depths: list[int]
+    ) -> None:
+        """Appends the rows in the slots `done` to the buffer."""
+        if not self._buffer or self._buffered + len(done) > self._buffer[0].shape[0]:
+            self._make_room(outputs)
+        start, slots = self._buffered, self._indices(done)
+        self._buffered += len(done)
+        for x, buffer in zip(outputs, self._buffer, strict=True):
+            torch.index_select(x, 0, slots, out=buffer[start : self._buffered])
+        for place, slot in enumerate(done, start):
+            self._places[live[slot]], self._exits[live[slot]] = place, depths[slot]
+
+    def _make_room(self, outputs: list[Tensor]) -> None:
+        """Moves the rows that still wait to the start of a new buffer."""
+        old, capacity = self._buffer, 2 * (self._admitted - self._yielded)
         with _writable_in_any_mode():
-            self._window = [like.new_empty(capacity, *like.shape[1:]) for like in old or outputs]
-        for new, results in zip(self._window, old, strict=False):
-            new[: results.shape[0] - shift] = results[shift:]
-        self._mover = RowMover(self._window, slots, None)
-        slots -= shift  # Idle rows stay negative.
-        self._window_start = self._yielded
+            self._buffer = [like.new_empty(capacity, *like.shape[1:]) for like in outputs]
+        waiting, self._buffered = self._indices([*self._places.values()]), len(self._places)
+        for x, buffer in zip(old, self._buffer, strict=False):
+            torch.index_select(x, 0, waiting, out=buffer[: self._buffered])
+        self._places = {number: place for place, number in enumerate(self._places)}
 
     def _release(self, oldest_live: int) -> Iterator[tuple[int, AdaptiveResult]]:
         while self._ends and self._ends[0] <= oldest_live:
-            start, self._yielded = self._yielded, self._ends.popleft()
-            own = slice(start - self._window_start, self._yielded - self._window_start)
-            outputs = [results[own].clone() for results in self._window[1:]]
-            yield self._numbers.popleft(), self._rounds.result(outputs, self._window[0][own] - 1)
+            own = range(self._yielded, self._ends.popleft())
+            places = self._indices([*map(self._places.pop, own)])
+            index = self._indices([*map(self._exits.pop, own)])
+            outputs = [buffer.index_select(0, places) for buffer in self._buffer]
+            self._yielded = own.stop
+            yield self._numbers.popleft(), self._rounds.result(outputs, index)

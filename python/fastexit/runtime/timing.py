@@ -8,10 +8,11 @@ from typing import Any
 
 import torch
 
+from fastexit._core.autocast import without_gradients
+from fastexit._core.compiling import one_graph_per_round
 from fastexit.runtime.arguments import Shapes, as_count, as_rounds
 from fastexit.runtime.layout import Layout, count_rows
 from fastexit.runtime.loop import run_adaptive
-from fastexit.runtime.round_index import as_round_index
 from fastexit.runtime.rounds import Step
 
 
@@ -45,7 +46,7 @@ class PolicyTiming:
         )
 
 
-@torch.no_grad()
+@without_gradients()
 def time_policy(
     step: Step,
     state: Any,
@@ -85,7 +86,7 @@ def time_policy(
         indices.append(run.index)
 
     def fixed(batch: Any) -> None:
-        for k in map(as_round_index, range(depth)):
+        for k in range(depth):
             batch = step(batch, k)[0] if fixed_step is None else fixed_step(batch, k)
 
     def seconds(run: Callable[[Any], None]) -> float:
@@ -99,7 +100,8 @@ def time_policy(
             run(batch)
         return _clock(device) - start
 
-    passes = [(seconds(adaptive), seconds(fixed)) for _ in range(1 + repeats)][1:]
+    with one_graph_per_round(depth):
+        passes = [(seconds(adaptive), seconds(fixed)) for _ in range(1 + repeats)][1:]
     adaptive_seconds, fixed_seconds = map(median, zip(*passes, strict=True))
     index = torch.cat(indices)[rows:]
     mean_rounds = 1 + int(index.sum()) / len(index)

@@ -1,4 +1,4 @@
-"""Sorts a stream's inputs into lanes, each of one shape, so that each lane can share a batch."""
+"""Sorts a stream's inputs into buckets by shape, since only rows of one shape can share a batch."""
 
 from collections import deque
 from collections.abc import Iterator
@@ -18,11 +18,11 @@ class Input(NamedTuple):
     tensors: list[Tensor]
 
 
-class Lanes:
-    """One lane runs at a time, that of the oldest input. Inputs of other shapes wait.
+class Buckets:
+    """One bucket runs at a time, that of the oldest input. Inputs of other shapes wait.
 
     Results leave in order, so what is read after a waiting input must be kept. Once that comes to
-    `lookahead` rows, the lane ends.
+    `lookahead` rows, the bucket ends.
     """
 
     layout: Layout
@@ -37,9 +37,9 @@ class Lanes:
 
     def __iter__(self) -> Iterator[Iterator[Input]]:
         while self._waiting or self._set_aside(self._read()):
-            yield self._lane(next(iter(self._waiting)))
+            yield self._bucket(next(iter(self._waiting)))
 
-    def _lane(self, shapes: RowShapes) -> Iterator[Input]:
+    def _bucket(self, shapes: RowShapes) -> Iterator[Input]:
         own = self._waiting.pop(shapes)
         while own:
             yield own.popleft()[1]

@@ -1,0 +1,39 @@
+"""Keeps a compiled step right, and compiled, when a loop hands it `round_index` as a plain int."""
+
+from typing import Any
+
+import torch
+
+
+def _dynamo_config() -> Any:
+    """None while nothing can have been compiled. Importing dynamo to ask would take seconds."""
+    return getattr(vars(torch).get("_dynamo"), "config", None)
+
+
+class one_graph_per_round:
+    """Inside, torch.compile takes ints as constants, and each round has its own recompile limit.
+
+    Left alone, it makes an int symbolic once that has changed, and then formats it wrongly:
+    `f"{round_index}"` equals no string. With `dynamic=False` it stops compiling at the ninth round.
+    A step that never reads its index still has one graph.
+    """
+
+    _SETTINGS = "specialize_int", "recompile_limit", "accumulated_recompile_limit"
+
+    def __init__(self, rounds: int) -> None:
+        self._rounds = rounds
+        # In a loop that is traced whole, the index is a constant already.
+        self._config = None if torch.compiler.is_compiling() else _dynamo_config()
+
+    def __enter__(self) -> None:
+        if self._config is not None:  # `config.patch` takes twice as long.
+            self._before = [getattr(self._config, name) for name in self._SETTINGS]
+            self._set([True, *(limit * self._rounds for limit in self._before[1:])])
+
+    def __exit__(self, *exception: object) -> None:
+        if self._config is not None:
+            self._set(self._before)
+
+    def _set(self, values: list[Any]) -> None:
+        for name, value in zip(self._SETTINGS, values, strict=True):
+            setattr(self._config, name, value)
