@@ -163,7 +163,10 @@ LIMITS = {
 
 def print_guarantees(trials):
     def show(name, draws, limit, **options):
-        found = guarantee(SOURCES[name], draws, trials, **LIMITS[limit], **options)
+        # The binomial test spends all of its 5%, so it takes more trials to see that it holds.
+        is_tight = (name, limit) == ("rows", "accuracy") and not options
+        count = trials * (10 if is_tight else 1)
+        found = guarantee(SOURCES[name], draws, count, **LIMITS[limit], **options)
         print(name, draws, limit, options or "", *found, sep=" | ", flush=True)
 
     print("source | draws | limit | options | broken | refused | mean rounds")

@@ -10,7 +10,7 @@ from tests.evaluation.rows import EXAMPLE, EXAMPLE_CORRECT, hard_rows
 
 
 def test_ties_go_to_fewer_rounds():
-    for demand, rounds in [
+    for constraint, rounds in [
         ({}, 2),
         ({"max_mean_rounds": 3}, 2),
         ({"max_mean_rounds": 1.9}, 1),
@@ -18,7 +18,7 @@ def test_ties_go_to_fewer_rounds():
         ({"max_accuracy_drop": -0.5}, 2),
     ]:
         for kind in (p.CdfThreshold, p.FixedDepth):
-            policy = fx.calibrate(kind, EXAMPLE, EXAMPLE_CORRECT, **demand, confidence=None)
+            policy = fx.calibrate(kind, EXAMPLE, EXAMPLE_CORRECT, **constraint, confidence=None)
             assert type(policy) is kind and policy.decide(EXAMPLE) == rounds - 1
 
 
@@ -91,7 +91,7 @@ def test_a_signal_that_cannot_be_held_back():
 
 
 @pytest.mark.parametrize(
-    ("demand", "message"),
+    ("constraint", "message"),
     [
         ({"max_mean_rounds": 1.5, "min_rounds": 2}, "the fewest that it can run here is 2"),
         ({"max_accuracy_drop": 0.01}, "at least 299 rows, got 1"),
@@ -105,9 +105,9 @@ def test_a_signal_that_cannot_be_held_back():
         ({"min_rounds": 5}, "at least 5 rounds, but the recording has 4"),
     ],
 )
-def test_an_impossible_demand_raises(demand, message):
+def test_an_impossible_constraint_raises(constraint, message):
     with pytest.raises((TypeError, ValueError), match=message):
-        fx.calibrate(p.CdfThreshold, EXAMPLE, EXAMPLE_CORRECT, **demand)
+        fx.calibrate(p.CdfThreshold, EXAMPLE, EXAMPLE_CORRECT, **constraint)
 
 
 def test_rows_that_turn_right_make_up_for_those_that_turn_wrong():

@@ -96,7 +96,7 @@ def test_one_cluster_says_nothing():
 
 
 @pytest.mark.parametrize(
-    "demand",
+    "constraint",
     [
         {"max_accuracy_drop": 0.05},
         {"max_loss_increase": 0.2, "loss_bounds": (0, LOSS_BOUND)},
@@ -104,30 +104,30 @@ def test_one_cluster_says_nothing():
     ],
     ids=str,
 )
-def test_a_guarantee_on_documents_holds_and_is_not_idle(demand):
+def test_a_guarantee_on_documents_holds_and_is_not_idle(constraint):
     source = Source(8, failing=0.1)
-    broken, refused, rounds = guarantee(source, 500, 40, confidence=0.8, **demand)
+    broken, refused, rounds = guarantee(source, 500, 40, confidence=0.8, **constraint)
     assert broken <= 0.2 and refused == 0 and rounds < 3.9
-    fitted = demand | {"confidence": None, "loss_bounds": None}
+    fitted = constraint | {"confidence": None, "loss_bounds": None}
     assert guarantee(source, 500, 40, **fitted)[0] > 0.3
 
 
 @pytest.mark.parametrize("uneven", [False, True])
 @pytest.mark.parametrize(
-    "demand", [{"max_accuracy_drop": 0.01}, {"max_loss_increase": 0.1, "loss_bounds": (-1, 4)}]
+    "constraint", [{"max_accuracy_drop": 0.01}, {"max_loss_increase": 0.1, "loss_bounds": (-1, 4)}]
 )
-def test_too_few_documents_are_refused_with_the_number_that_it_takes(demand, uneven):
+def test_too_few_documents_are_refused_with_the_number_that_it_takes(constraint, uneven):
     def calibrate(documents, tokens):
         correct = torch.ones(documents, tokens, 2)
         cluster = torch.arange(documents)[:, None]
         mask = torch.arange(tokens) < tokens // (1 + uneven * (cluster % 2))
         rows = fx.Recording(fx.Signals(kl=correct), correct, mask, correct, cluster)
-        return fx.calibrate(p.FixedDepth, rows, confidence=0.95, **demand)
+        return fx.calibrate(p.FixedDepth, rows, confidence=0.95, **constraint)
 
     with pytest.raises(ValueError, match=r"at least \d+ clusters.*, got 20$") as caught:
         calibrate(20, 500)
     needed = int(re.search(r"least (\d+)", str(caught.value))[1])
-    assert uneven or needed == (299 if "max_accuracy_drop" in demand else 149)
+    assert uneven or needed == (299 if "max_accuracy_drop" in constraint else 149)
     assert calibrate(needed, 2) == p.FixedDepth(1)
     with pytest.raises(ValueError, match="takes at least"):
         calibrate(needed - 2, 2)

@@ -73,9 +73,9 @@ def test_enough_rows_for_blocks_and_threads():
 
 
 def test_calibrating():
-    def rounds(*labels, **demand):
+    def rounds(*labels, **constraint):
         return fx.calibrate(
-            p.FixedDepth, EXAMPLE, *labels, loss=loss, confidence=None, **demand
+            p.FixedDepth, EXAMPLE, *labels, loss=loss, confidence=None, **constraint
         ).rounds
 
     loss = torch.tensor([[4.0, 3.0, 1.0, 2.0]])
@@ -89,9 +89,9 @@ def test_rounding_breaks_no_tie():
     loss = torch.tensor([[0.3, 0.1, 0.7, 0.3]], dtype=torch.float64)
     for other in torch.rand(20, 2, dtype=torch.float64):
         loss[0, 1:3] = other + 0.3
-        for demand in ({}, {"max_loss_increase": 0}):
+        for constraint in ({}, {"max_loss_increase": 0}):
             assert (
-                fx.calibrate(p.FixedDepth, EXAMPLE, loss=loss, confidence=None, **demand).rounds
+                fx.calibrate(p.FixedDepth, EXAMPLE, loss=loss, confidence=None, **constraint).rounds
                 == 1
             )
 

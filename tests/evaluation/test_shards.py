@@ -23,13 +23,16 @@ def answers(part, group):
     rows = fx.Recording(whole.signals[part], whole.correct[part], mask[part], by=by[part])
     curves = [fx.sweep(kind, rows, group=group) for kind in (p.CdfThreshold, p.Act, p.Patience)]
     curves.append(fx.sweep(p.KlBelow, rows, thresholds=[0.5, 0.1], group=group))
-    demands = [{"max_mean_rounds": 2}, {"max_accuracy_drop": 0.15, "confidence": 0.9}]
+    constraints = [{"max_mean_rounds": 2}, {"max_accuracy_drop": 0.15, "confidence": 0.9}]
     sampled = fx.evaluate(p.Sampled(), rows, group=group)
     exact = [
         fx.evaluate(p.CdfThreshold(0.6), rows, group=group),
         fx.compare(p.MostConfident(), p.AnyOf(p.Patience(1), p.Act()), rows, group=group),
         [[x.tolist() for x in (c.thresholds, c.accuracy, c.mean_rounds, c.harm)] for c in curves],
-        [fx.calibrate(p.EntropyBelow, rows, **demand, group=group) for demand in demands],
+        [
+            fx.calibrate(p.EntropyBelow, rows, **constraint, group=group)
+            for constraint in constraints
+        ],
     ]
     return exact, (sampled.accuracy, sampled.mean_rounds, *sampled.intervals["mean_rounds"])
 
@@ -59,12 +62,12 @@ def loss_answers(part, group):
         figures += [result.loss_difference, result.policy.clusters or 0]
         figures += fx.sweep(p.KlBelow, rows, group=group).loss.tolist()
         figures += fx.sweep(p.KlBelow, rows, thresholds=[0.5], group=group).loss.tolist()
-        for demand in (
+        for constraint in (
             {"max_loss_increase": 0.3, "loss_bounds": (0, 2)},
             {"max_accuracy_drop": 0.1},
         ):
             figures.append(
-                fx.calibrate(p.KlBelow, rows, confidence=0.9, **demand, group=group).threshold
+                fx.calibrate(p.KlBelow, rows, confidence=0.9, **constraint, group=group).threshold
             )
         options = {"max_loss_increase": 0.3, "baseline": p.FixedDepth(4), "group": group}
         for source in (rows, lambda _, rows=rows: rows):

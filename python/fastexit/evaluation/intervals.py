@@ -1,9 +1,10 @@
 """One confidence interval for every mean: a share, rounds, a loss, or a difference of those.
 
-Each end is a quantile of the mean under random (flat Dirichlet) weights, after one imagined draw
-is added at that end's extreme. For a share that is Clopper and Pearson's interval. The imagined
-draw stands for what is too rare to have been seen, so the interval never shrinks to a point
-merely because a sample is quiet. The quantile is taken from three moments, so shards can add.
+Each end is a quantile of the mean under random (flat Dirichlet) weights, as in the Bayesian
+bootstrap, after one imagined sample is added at that end's extreme. For a share that is Clopper and
+Pearson's interval. The imagined sample stands for what is too rare to have been seen, so the
+interval never shrinks to a point merely because the data is quiet. The quantile is taken from three
+moments, so shards can add.
 """
 
 from math import expm1, pi, sqrt, tan
@@ -23,14 +24,14 @@ def as_confidence(value: object) -> float:
 
 
 class Spread(NamedTuple):
-    """How independent draws lie around their mean."""
+    """How independent samples lie around their mean."""
 
-    draws: float
+    samples: float
     squares: float
     cubes: float
     below: float
     above: float
-    """How far from the mean the two imagined draws lie."""
+    """How far from the mean the two imagined samples lie."""
     freedom: float | None
     """The degrees of freedom, if those two are estimates rather than true bounds."""
 
@@ -44,9 +45,11 @@ def _student(deviations: float, confidence: float, freedom: float) -> float:
     return sqrt(freedom * expm1(scale * deviations**2))
 
 
-def _reach(draws: float, squares: float, cubes: float, extreme: float, deviations: float) -> float:
+def _reach(
+    samples: float, squares: float, cubes: float, extreme: float, deviations: float
+) -> float:
     """From the mean to the upper end."""
-    count = draws + 1
+    count = samples + 1
     shift = extreme / count
     second = squares + extreme**2 - count * shift**2
     third = cubes + extreme**3 - 3 * shift * (squares + extreme**2) + 2 * count * shift**3
@@ -61,13 +64,13 @@ def _reach(draws: float, squares: float, cubes: float, extreme: float, deviation
 
 def mean_interval(mean: float, spread: Spread, bounds: Interval, confidence: float) -> Interval:
     """`bounds` are those of one row's value, and may be infinite."""
-    draws, squares, cubes, below, above, freedom = spread
-    if draws < 2:
+    samples, squares, cubes, below, above, freedom = spread
+    if samples < 2:
         return bounds
     deviations = -NormalDist().inv_cdf((1 - confidence) / 2)
     widening = 1.0
     if freedom is not None and deviations:
         widening = _student(deviations, confidence, max(freedom, 1)) / deviations
-    down = widening * _reach(draws, squares, -cubes, below, deviations)
-    up = widening * _reach(draws, squares, cubes, above, deviations)
+    down = widening * _reach(samples, squares, -cubes, below, deviations)
+    up = widening * _reach(samples, squares, cubes, above, deviations)
     return min(max(mean - down, bounds[0]), mean), max(min(mean + up, bounds[1]), mean)

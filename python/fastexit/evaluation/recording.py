@@ -341,8 +341,8 @@ def record(
 
     Only signals and labels outlive a call, so memory holds the logits of one batch at most. Masked
     rows are dropped and the rest flattened to [rows, rounds], so batches may differ in shape.
-    Each batch's default clusters stay apart from the others'. A `cluster` number of your own names
-    the same document in every batch, so one document may span several.
+    Clusters that the library numbered stay apart from those of other batches. A `cluster` number of
+    your own names the same document in every batch, so one document may span several.
     """
     from tqdm.auto import tqdm
 

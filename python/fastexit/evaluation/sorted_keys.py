@@ -84,7 +84,7 @@ def rounds_first(correct: Tensor) -> Tensor:
 
 
 def _with_running_loss(keys: Tensor, loss: Tensor) -> tuple[Tensor, Tensor]:
-    """The sorted keys, and the loss that the first n swaps add, from n = 0."""
+    """The sorted keys, and the loss that the first n of them add, from n = 0."""
     import numpy
 
     values = loss.cpu().numpy().T

@@ -10,7 +10,7 @@ from torch import Tensor
 from fastexit.evaluation.intervals import Interval, Spread, mean_interval
 
 Columns = dict[str, Tensor]  # Rows first, on the CPU.
-# How far a draw can go is judged from those that vary. Each one leaves this share of the doubt.
+# How far a sample can go is judged from those that vary. Each one leaves this share of the doubt.
 DOUBT = 0.6
 
 
@@ -162,27 +162,27 @@ class Figures(NamedTuple):
 
 
 def cluster_spreads(subsets: Groups, sizes: Tensor, totals: Tensor, scale: Scale) -> list[Spread]:
-    """A cluster is one draw: its pull on the mean over rows, which is a ratio of two sums."""
-    draws, rows = subsets.sum(torch.ones_like(sizes)), subsets.sum(sizes)
+    """A cluster is one sample: its pull on the mean over rows, which is a ratio of two sums."""
+    samples, rows = subsets.sum(torch.ones_like(sizes)), subsets.sum(sizes)
     mean, share = subsets.sum(totals) / rows, sizes / subsets.to_rows(rows)
     rates = totals / sizes
-    # A large cluster draws the mean towards itself, so each is held against the others' mean.
-    weights = share * subsets.to_rows(draws) / (1 - share).clamp(min=1e-12)
+    # A large cluster pulls the mean towards itself, so each is held against the others' mean.
+    weights = share * subsets.to_rows(samples) / (1 - share).clamp(min=1e-12)
     pulls = (rates - subsets.to_rows(mean)) * weights
     # A whole cluster at a row's extreme would make every interval on documents useless. So the
-    # imagined draw is as far out as the farthest seen, unless few clusters show any variation:
+    # imagined sample is as far out as the farthest seen, unless few clusters show any variation:
     # then they say little of how far one can go, and with none it is the whole cluster.
     plain = (0, subsets.to_rows(subsets.largest(rates)), -subsets.to_rows(subsets.largest(-rates)))
     varying = torch.stack([subsets.sum(rates != value) for value in plain]).amin(0)
     concentration = subsets.sum(share**2)
-    at_extreme = torch.maximum(DOUBT**varying * concentration * draws, draws / rows)
+    at_extreme = torch.maximum(DOUBT**varying * concentration * samples, samples / rows)
     # As it would be at the largest size. The root allows for the noise in a small cluster's rate.
     farthest = subsets.largest(pulls.abs() / share.sqrt()) * subsets.largest(share).sqrt()
     rooms = mean - scale.extremes[0], scale.extremes[1] - mean
-    largest = subsets.largest(share) * draws
+    largest = subsets.largest(share) * samples
     imagined = [
         torch.maximum(room * at_extreme, farthest.minimum(room * largest)) for room in rooms
     ]
     moments = subsets.sum(pulls**2), subsets.sum(pulls**3)
-    columns = draws, *moments, *imagined, 1 / concentration - 1
+    columns = samples, *moments, *imagined, 1 / concentration - 1
     return [Spread(*values) for values in zip(*(x.tolist() for x in columns), strict=True)]
