@@ -4,6 +4,7 @@
 """
 
 from collections import Counter
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import cache, partial
 
@@ -181,6 +182,22 @@ def print_guarantees(trials):
             show("rows", 2000, limit, **options)
 
 
+def print_worst_case(trials):
+    """Every threshold is just past the limit, so any policy that is returned breaks it."""
+    torch.manual_seed(0)
+    for limit in ("max_accuracy_drop", "max_loss_increase"):
+        broken = 0
+        for _ in range(trials):
+            score = torch.rand(1000, ROUNDS).index_fill(1, torch.tensor(1), torch.nan)
+            correct = torch.rand(1000, ROUNDS) < torch.tensor([0.5, 0.5301, 0.5, 0.5])
+            rows = fx.Recording(fx.Signals(score=score), correct, loss=(~correct).float())
+            with suppress(ValueError):
+                fx.calibrate(p.ScoreAtLeast, rows, baseline=p.FixedDepth(2), **{limit: 0.03})
+                broken += 1
+        print("every threshold just past the limit", limit, broken / trials, sep=" | ")
+
+
 if __name__ == "__main__":
     print_coverage(trials=1000)
     print_guarantees(trials=300)
+    print_worst_case(trials=500)
