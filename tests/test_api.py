@@ -22,6 +22,8 @@ LAYERS = [
     {"losses", "policies"},
     {"evaluation"},
     {"runtime"},
+    {"looped"},
+    {"engine"},
     {"models"},
 ]
 NATIVE_INCLUDES = {"api": {"api"}, "math": {"api", "math"}}

@@ -1,7 +1,8 @@
 """Early exit and fixed depth as one would write them in plain PyTorch."""
 
 import torch
-from fastexit.models.layers import rotary
+
+from benchmarks.peers.training import Causal
 
 
 def fixed_depth(advance, state, rounds):
@@ -36,17 +37,15 @@ def compacting_loop(step, state, threshold, rounds):
     return state._make(results), index.index_fill_(0, rows, round_index)
 
 
-class StaticCache:
+class StaticCache(Causal):
     """The least that full-depth decoding needs, for prompts of one length: slices and no mask."""
-
-    needs_entries = True
 
     def __init__(self, config, batch, max_tokens, like):
         shape = (config.rounds, config.layers, 2, batch, config.kv_heads, max_tokens)
         self.entries = like.new_empty(*shape, config.head_dim)
         self.batch, self.round, self.start, self.end = batch, 0, 0, 0
 
-    def __call__(self, layer, *packed):
+    def attend(self, layer, *packed):
         query, key, value = (x.unflatten(0, (self.batch, -1)).transpose(1, 2) for x in packed)
         keys, values = self.entries[self.round, layer, :, :, :, : self.end]
         keys[:, :, self.start :], values[:, :, self.start :] = key, value
@@ -63,9 +62,8 @@ def generate_at_full_depth(model, ids, new_tokens):
     for _ in range(new_tokens):
         cache.start, cache.end = cache.end, cache.end + made[-1].shape[1]
         hidden = model.model.embed_tokens(made[-1].flatten())
-        positions = torch.arange(cache.start, cache.end, device=ids.device).repeat(batch)
-        turns = rotary(model.config, positions, hidden)
+        cache.positions = torch.arange(cache.start, cache.end, device=ids.device).repeat(batch)
         for cache.round in range(model.config.rounds):
-            hidden = model.model.run_round(hidden, turns, cache)
+            hidden = model.run_round(hidden, cache)
         made.append(model.lm_head(hidden.unflatten(0, (batch, -1))[:, -1:]).argmax(-1))
     return torch.cat(made, 1)

@@ -1,19 +1,21 @@
 """A looped language model's loss as one would write it in plain PyTorch, on the same layers."""
 
 import torch
-from fastexit.models.layers import rotary
 from torch.nn import functional
 
 ENTROPY_WEIGHT = 0.1
 
 
 class Causal:
-    needs_entries = True
+    """The least that a model asks of its context."""
 
-    def __init__(self, batch):
-        self.batch = batch
+    def __init__(self, batch, positions):
+        self.batch, self.positions = batch, positions
 
-    def __call__(self, layer, *packed):
+    def checkpoint(self, layer, *inputs):
+        return layer(*inputs, self)
+
+    def attend(self, layer, *packed):
         query, key, value = (x.unflatten(0, (self.batch, -1)).transpose(1, 2) for x in packed)
         read = functional.scaled_dot_product_attention(query, key, value, is_causal=True)
         return read.transpose(1, 2).flatten(0, 1)
@@ -22,9 +24,8 @@ class Causal:
 def states_of(model, ids):
     hidden, states = model.model.embed_tokens(ids.flatten()), []
     positions = torch.arange(ids.shape[1], device=ids.device).repeat(len(ids))
-    turns = rotary(model.config, positions, hidden)
     for _ in range(model.config.rounds):
-        hidden = model.model.run_round(hidden, turns, Causal(len(ids)))
+        hidden = model.run_round(hidden, Causal(len(ids), positions))
         states.append(hidden)
     return states
 

@@ -4,7 +4,10 @@ from fastexit import evaluation, losses, models, policies, reference
 from fastexit._core.head import LinearReadout
 from fastexit._core.results import ActResult, HaltResult, ReadoutSignals, StateChange
 from fastexit._core.signals import Signals
+from fastexit.engine import Engine, Request
 from fastexit.evaluation import Recording, calibrate, compare, evaluate, record, sweep
+from fastexit.looped import Context, KVCache
+from fastexit.models.base import LoopedModel
 from fastexit.ops.build import build_info
 from fastexit.ops.halt import act, exit_mass, halt, sample_exit, threshold_exit
 from fastexit.ops.head import linear_readout
@@ -13,7 +16,6 @@ from fastexit.ops.states import interpolate_states, mix_states, select_states
 from fastexit.runtime import (
     AdaptiveResult,
     ExpertChoiceRouter,
-    KVCache,
     PolicyTiming,
     RouterResult,
     TokenChoiceRouter,
@@ -27,13 +29,17 @@ __version__ = build_info().version
 __all__ = [
     "ActResult",
     "AdaptiveResult",
+    "Context",
+    "Engine",
     "ExpertChoiceRouter",
     "HaltResult",
     "KVCache",
     "LinearReadout",
+    "LoopedModel",
     "PolicyTiming",
     "ReadoutSignals",
     "Recording",
+    "Request",
     "RouterResult",
     "Signals",
     "StateChange",

@@ -107,7 +107,7 @@ def test_settings_that_are_switched_off(tmp_path):
 def test_a_policy_that_needs_a_gate(tmp_path, policy):
     model, ids = load(tmp_path), torch.randint(64, (1, 3))
     for call in (lambda: model(ids, policy=policy), lambda: model.generate(ids, 2, policy=policy)):
-        with pytest.raises(ValueError, match="needs an exit gate, and a nanbeige model has none"):
+        with pytest.raises(ValueError, match="needs an exit gate, and this LoopedDecoder has none"):
             call()
 
 

@@ -8,6 +8,8 @@ import torch
 from torch import Tensor
 from torch.fx.experimental.proxy_tensor import get_proxy_mode
 
+from fastexit._core.torch_internals import assert_in_graph
+
 FLOAT_DTYPES = (torch.float32, torch.bfloat16, torch.float16, torch.float64)
 INTEGER_DTYPES = (torch.int64, torch.int32, torch.int16, torch.int8, torch.uint8)
 
@@ -94,3 +96,11 @@ def check_values(
         position = bad.flatten().byte().argmax()
         where = [int(k) for k in torch.unravel_index(position, bad.shape)] if bad.dim() else []
         raise ValueError(f"{requirement}, got {values[tuple(where)].item()} at {where}{advice}")
+
+
+def assert_values(requirement: str, tensor: Tensor, is_bad: Callable[[Tensor], Tensor]) -> None:
+    """As `check_values`, but a compiled graph keeps the check, and raises a `RuntimeError`."""
+    if torch.compiler.is_compiling():
+        assert_in_graph(~is_bad(tensor).any(), requirement)
+    else:
+        check_values(requirement, tensor, is_bad)

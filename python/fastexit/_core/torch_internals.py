@@ -71,3 +71,19 @@ def explain_graph_break(reason: str) -> None:
     """While dynamo traces. Without it the graph still breaks, with torch's own message."""
     if hasattr(torch._dynamo, "graph_break"):
         torch._dynamo.graph_break(msg=reason)
+
+
+def assert_in_graph(condition: Tensor, message: str) -> None:
+    """No public call checks a value inside a graph without a host sync, so this has no stand-in."""
+    torch._assert_async(condition, message)
+
+
+def has_forward_hooks(module: torch.nn.Module) -> bool:
+    """torch has no public way to list hooks, so this has no stand-in."""
+    every = torch.nn.modules.module
+    return bool(
+        module._forward_hooks
+        or module._forward_pre_hooks
+        or every._global_forward_hooks
+        or every._global_forward_pre_hooks
+    )

@@ -14,10 +14,10 @@ from torch.utils.checkpoint import checkpoint
 from fastexit._core.autocast import without_autocast
 from fastexit._core.checks import check_values, result_dtype
 from fastexit._core.head import LinearReadout, as_readout
+from fastexit.looped.documents import IGNORED
 from fastexit.ops.head import linear_readout
 from fastexit.ops.signals import readout_signals
 
-IGNORED = -100
 _LEAST_CHUNK_ROWS = 256
 _SHARDED_CHUNKS = 16
 

@@ -1,24 +1,14 @@
 """The decoder's layers, on packed tokens [tokens, hidden]. They have the checkpoints' names."""
 
-from typing import NamedTuple, Protocol
+from typing import NamedTuple
 
 import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
 from fastexit._core.checks import result_dtype
+from fastexit.looped.context import Context
 from fastexit.models.config import DecoderConfig
-from fastexit.runtime.token_grid import upload
-
-
-class Attend(Protocol):
-    """What `KVCache.attention` returns."""
-
-    needs_entries: bool
-
-    def __call__(
-        self, layer: int, query: Tensor, key: Tensor | None, value: Tensor | None
-    ) -> Tensor: ...
 
 
 class Rotary(NamedTuple):
@@ -35,7 +25,7 @@ class Rotary(NamedTuple):
 def rotary(config: DecoderConfig, positions: Tensor, like: Tensor) -> Rotary:
     steps = torch.arange(0, config.head_dim, 2, dtype=result_dtype(like.dtype), device=like.device)
     frequencies = 1.0 / config.rope_theta ** (steps / config.head_dim)
-    angles = upload(positions, like.device)[:, None, None] * frequencies
+    angles = positions[:, None, None] * frequencies
     cos, sin = angles.cos(), angles.sin()
     # Joined while they are wide: under one half type, autocast's `cat` refuses the other.
     return Rotary(*(torch.cat(halves, -1).to(like.dtype) for halves in ([cos, cos], [-sin, sin])))
@@ -54,14 +44,12 @@ class Attention(nn.Module):
     def extra_repr(self) -> str:
         return f"head_dim={self.head_dim}"
 
-    def forward(self, hidden: Tensor, positions: Rotary, attend: Attend, slot: int) -> Tensor:
+    def forward(self, hidden: Tensor, positions: Rotary, number: int, ctx: Context) -> Tensor:
         heads = -1, self.head_dim
         query = positions.rotate(torch.unflatten(self.q_proj(hidden), 1, heads))
-        key = value = None
-        if attend.needs_entries:
-            key = positions.rotate(torch.unflatten(self.k_proj(hidden), 1, heads))
-            value = torch.unflatten(self.v_proj(hidden), 1, heads)
-        output: Tensor = self.o_proj(attend(slot, query, key, value).flatten(1))
+        key = positions.rotate(torch.unflatten(self.k_proj(hidden), 1, heads))
+        value = torch.unflatten(self.v_proj(hidden), 1, heads)
+        output: Tensor = self.o_proj(ctx.attend(number, query, key, value).flatten(1))
         return output
 
 
@@ -102,9 +90,9 @@ class Layer(nn.Module):
         self.post_attention_layernorm = Norm(config)
         self.post_attention_layernorm_2 = second(config)
 
-    def forward(self, hidden: Tensor, positions: Rotary, attend: Attend, slot: int = 0) -> Tensor:
-        """`slot` is its place in a cache. It keeps none, so it can be moved, copied or shared."""
-        seen = self.self_attn(self.input_layernorm(hidden), positions, attend, slot)
+    def forward(self, hidden: Tensor, positions: Rotary, number: int, ctx: Context) -> Tensor:
+        """`number` is its place in the round. It keeps none, so it can be moved or shared."""
+        seen = self.self_attn(self.input_layernorm(hidden), positions, number, ctx)
         hidden = hidden + self.input_layernorm_2(seen)
         update = self.mlp(self.post_attention_layernorm(hidden))
         output: Tensor = hidden + self.post_attention_layernorm_2(update)
@@ -124,18 +112,3 @@ class Stack(nn.Module):
 
     def extra_repr(self) -> str:
         return f"skip_loop_final_norm={self.skip_loop_final_norm}"
-
-    def run_round(self, hidden: Tensor, positions: Rotary, attend: Attend) -> Tensor:
-        """The state that feeds the gate and the next round."""
-        for slot, layer in enumerate(self.layers):
-            hidden = layer(hidden, positions, attend, slot)
-        return self.end_round(hidden)
-
-    def end_round(self, hidden: Tensor) -> Tensor:
-        state: Tensor = hidden if self.skip_loop_final_norm else self.norm(hidden)
-        return state
-
-    def for_readout(self, state: Tensor) -> Tensor:
-        """What the output head takes, from the state of a round."""
-        normed: Tensor = self.norm(state) if self.skip_loop_final_norm else state
-        return normed

@@ -8,9 +8,10 @@ import torch
 from torch import Tensor, nn
 
 from fastexit._core.checks import as_float, check_choice, check_values
+from fastexit.looped.documents import IGNORED
 from fastexit.losses.expected import expected_loss
 from fastexit.losses.linear import linear_expected_loss
-from fastexit.models.head import IGNORED, plain_weights, round_losses
+from fastexit.models.head import plain_weights, round_losses
 from fastexit.models.trajectory import Trajectory
 from fastexit.ops.states import select_states
 

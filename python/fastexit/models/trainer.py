@@ -7,7 +7,7 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from fastexit.models.head import IGNORED
+from fastexit.looped.documents import IGNORED
 
 # peft passes these as None, and TRL passes use_cache. They ask for nothing while they are unset.
 _UNSUPPORTED = ("inputs_embeds", "output_attentions", "output_hidden_states", "use_cache")

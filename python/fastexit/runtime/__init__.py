@@ -1,6 +1,5 @@
-"""The loop that skips finished rows, KV cache rules and routers."""
+"""The loop that skips finished rows, and the routers."""
 
-from fastexit.runtime.cache import KVCache
 from fastexit.runtime.loop import run_adaptive
 from fastexit.runtime.rounds import AdaptiveResult
 from fastexit.runtime.routers import ExpertChoiceRouter, RouterResult, TokenChoiceRouter
@@ -10,7 +9,6 @@ from fastexit.runtime.timing import PolicyTiming, time_policy
 __all__ = [
     "AdaptiveResult",
     "ExpertChoiceRouter",
-    "KVCache",
     "PolicyTiming",
     "RouterResult",
     "TokenChoiceRouter",

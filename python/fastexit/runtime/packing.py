@@ -3,7 +3,13 @@
 import torch
 from torch import Tensor
 
-from fastexit._core.checks import INTEGER_DTYPES, as_tensor, check_device, check_dtype, check_values
+from fastexit._core.checks import (
+    INTEGER_DTYPES,
+    as_tensor,
+    assert_values,
+    check_device,
+    check_dtype,
+)
 
 
 def _as_mask(name: str, mask: Tensor, like: Tensor) -> Tensor:
@@ -13,7 +19,7 @@ def _as_mask(name: str, mask: Tensor, like: Tensor) -> Tensor:
     if mask.shape != like.shape[:2]:
         raise ValueError(f"{name} must have shape {list(like.shape[:2])}, got {list(mask.shape)}")
     if mask.dtype is not torch.bool:  # So would an integer one, or the ids of packed texts.
-        check_values(f"{name} must hold only 0 and 1", mask, lambda x: (x < 0) | (x > 1))
+        assert_values(f"{name} must hold only 0 and 1", mask, lambda x: (x < 0) | (x > 1))
     return mask.bool()
 
 

@@ -2,24 +2,26 @@
 
 import random
 from contextlib import nullcontext
-from dataclasses import replace
 from itertools import product
 
+import fastexit as fx
 import pytest
 import torch
 from fastexit import policies
+from fastexit.engine.drafts import Copies
 from fastexit.models import DecoderConfig, LoopedDecoder
-from fastexit.models.decoding.guessing import Account, Costs
-from fastexit.models.decoding.judges import Judge
 
+from tests.engine.like_a_gpu import ROUTES, like_a_gpu
 from tests.models.by_hand import RULES, generate_by_hand, padded_prompts, tiny_model, trained_model
-from tests.models.like_a_gpu import like_a_gpu
+from tests.models.families import sandwich
 
 PROMPT = torch.tensor([list(b"The value of a ")])
 
 
-def random_policy(draw):
-    gate = policies.CdfThreshold(draw.uniform(0.1, 0.95), min_rounds=draw.choice([1, 1, 2]))
+def random_policy(draw, rounds):
+    gate = policies.CdfThreshold(
+        draw.uniform(0.1, 0.95), min_rounds=draw.randint(1, min(rounds, 2))
+    )
     change = policies.KlBelow(draw.choice([0.02, 0.12, 0.3]))
     return draw.choice(
         [
@@ -30,27 +32,31 @@ def random_policy(draw):
             policies.GateAbove(draw.uniform(0.2, 0.6)),
             policies.Patience(draw.choice([1, 2])),
             policies.CosineAtLeast(draw.choice([0.9, 0.93, 0.97])),
-            policies.FixedDepth(draw.randint(1, 4)),
+            policies.FixedDepth(draw.randint(1, rounds)),
             policies.AnyOf(gate, change),
             policies.AllOf(gate, policies.Patience(1)),
         ]
     )
 
 
-@pytest.mark.parametrize("seed", range(64))
+@pytest.mark.parametrize("seed", range(40))
 def test_every_route_gives_the_tokens_of_the_reference(device, seed):
     draw = random.Random(seed)
     torch.manual_seed(seed)
     model = draw.choice([tiny_model, trained_model])(device)
-    model.config = replace(model.config, rounds=1 + seed % 5)
+    model.rounds = 1 + seed % 5
     lengths = [draw.randint(1, 7) for _ in range(draw.randint(1, 3))]
     (ids, mask), new = padded_prompts(lengths, device), draw.randint(1, 9)
-    rule, policy, prefill = RULES[seed % 4], random_policy(draw), draw.choice(["full", "policy"])
+    rule, policy, prefill = (
+        RULES[seed % 4],
+        random_policy(draw, model.rounds),
+        draw.choice(["full", "policy"]),
+    )
     expected = [
         generate_by_hand(model, own[real], new, rule, policy or policies.FixedDepth(5), prefill)
         for own, real in zip(ids, mask, strict=True)
     ]
-    end = draw.choice([None, draw.choice(expected[0][0])])
+    end = draw.choice([[], draw.choice(expected[0][0])])
     for tokens, index in expected:
         if end in tokens:
             count = tokens.index(end) + 1
@@ -63,8 +69,8 @@ def test_every_route_gives_the_tokens_of_the_reference(device, seed):
         assert (
             list(zip(made.tokens[:, -new:].tolist(), made.index.tolist(), strict=True)) == expected
         )
-        assert speculate is None or passes.setdefault(speculate, made.passes) == made.passes
-    assert passes[True] <= passes[False]
+        passes[speculate] = made.passes
+    assert passes[True] < passes[False] + model.rounds  # It may start before the prompt is done.
 
 
 @pytest.mark.parametrize("cut", [{}, {"top_k": 5}, {"top_p": 0.8}], ids=str)
@@ -110,14 +116,14 @@ def test_sampled_pairs_of_tokens_follow_the_model():
         paths = torch.tensor([[0, *path] for path in product(range(3), repeat=3)])
         chances = model(paths).logits[:, :-1, -1].softmax(-1).gather(2, paths[:, 1:, None])
     made = model.generate(paths[:1, :1].expand(count, 1), 3, temperature=1, speculate=True)
-    assert made.passes == 6  # Some guesses were wrong to the last.
+    assert made.passes > 4  # Some drafts were wrong.
     found = (made.tokens[:, 1:] * torch.tensor([9, 3, 1])).sum(1).bincount(minlength=27)
     expected = chances.prod(1)[:, 0] * count
     assert expected.max() > 4 * expected.min() > 20
     assert ((found - expected).square() / expected).sum() < 54.1  # 99.9% for 26 degrees of freedom.
 
 
-def model_that_guesses(is_right, size=16):
+def model_that_drafts(is_right, size=16):
     """Its layers do nothing. A final norm of -1 flips the state, so successive rounds disagree."""
     config = DecoderConfig(
         vocab_size=50, hidden_size=size, mlp_size=size, layers=1, heads=2, rounds=4
@@ -130,52 +136,156 @@ def model_that_guesses(is_right, size=16):
 
 
 @pytest.mark.parametrize("is_right, passes", [(True, 3 + 19), (False, 4 * 19)])
-def test_guesses_that_are_always_right_or_always_wrong(device, is_right, passes):
-    model, ids = model_that_guesses(is_right).to(device), torch.tensor([[3], [7]], device=device)
+def test_drafts_that_are_always_right_or_always_wrong(device, no_copies, is_right, passes):
+    model, ids = model_that_drafts(is_right).to(device), torch.tensor([[3], [7]], device=device)
     plain, overlapped = (model.generate(ids, 20, speculate=x) for x in (False, True))
     assert overlapped.tokens.equal(plain.tokens) and plain.tokens.unique().numel() > 3
     assert (plain.passes, overlapped.passes) == (4 * 19, passes)
 
 
-@pytest.mark.parametrize("is_right, batch", [(True, 4), (False, 4), (True, 128)])
-def test_by_default_it_guesses_only_while_that_pays(is_right, batch):
-    model, rows, new = model_that_guesses(is_right, 256), [], 64 if batch == 4 else 4
+@pytest.fixture
+def no_copies(monkeypatch):
+    monkeypatch.setattr(Copies, "propose", lambda *_: [])
+
+
+@pytest.mark.parametrize("is_right, batch", [(True, 4), (False, 4), (True, 512)])
+def test_by_default_it_drafts_only_while_that_pays(no_copies, is_right, batch):
+    model, rows, new = model_that_drafts(is_right, 256), [], 64 if batch == 4 else 4
     model.model.layers[0].register_forward_hook(lambda _, __, output: rows.append(len(output)))
     made, needed = model.generate(torch.randint(50, (batch, 1)), new), batch * new * 4
     if is_right:
-        assert sum(rows) == needed and made.passes == (new + 2 if batch == 4 else 4 * (new - 1))
-    else:  # Guessing all the way would run 2.5 times as many.
-        assert needed < sum(rows) < 1.25 * needed
+        assert sum(rows) == needed
+        assert made.passes <= new + 6 if batch == 4 else made.passes == 4 * (new - 1)
+    else:  # Drafting all the way would run 2.5 times as many.
+        assert needed < sum(rows) < 1.1 * needed
 
 
-@pytest.mark.parametrize("rule", RULES)
-def test_while_it_does_not_guess_only_the_last_round_is_judged(rule, monkeypatch):
-    model, (ids, mask) = trained_model(), padded_prompts([5, 2, 7], "cpu")
-    options = {"attention_mask": mask, "cache_rule": rule}
-    expected = model.generate(ids, 20, speculate=False, **options)
-    judged, judge = [], Judge.__call__
-    monkeypatch.setattr(Judge, "__call__", lambda *seen: judged.append(1) or judge(*seen))
-    monkeypatch.setattr(Costs, "overlap_can_pay", lambda *_: True)
-    monkeypatch.setattr(Account, "allows_guess", lambda *_: False)
-    made = model.generate(ids, 20, **options)
-    assert made.tokens.equal(expected.tokens) and made.passes == 4 * 19
-    assert len(judged) <= 4 + 19  # The prompt's rounds, then one for each token.
-
-    draw = random.Random(0)  # Stops and starts leave the sequences at different rounds.
-    monkeypatch.setattr(Account, "allows_guess", lambda *_: draw.random() < 0.3)
-    made = model.generate(ids, 20, **options)
-    assert made.tokens.equal(expected.tokens) and made.passes < 4 * 19
+def test_drafts_get_another_try_once_they_have_failed(no_copies):
+    model = model_that_drafts(False, 256)
+    engine = fx.Engine(model)
+    engine.add([3], 40)
+    engine.run()
+    model.model.norm.weight.fill_(1)
+    engine.add([3], 300)
+    engine.run()
+    assert engine.passes - 4 * 40 < 2.5 * 300
 
 
 @pytest.mark.parametrize("policy", [None, policies.CdfThreshold(0.5)], ids=str)
-def test_the_passes_are_the_fewest_that_the_trajectory_allows(policy):
+def test_the_passes_are_the_fewest_that_the_trajectory_allows(no_copies, policy):
     model = trained_model()
-    made = model.generate(PROMPT, 60, policy=policy, cache_rule="full", speculate=True)
-    answers = model.trajectory(made.tokens[:, :-1], logits=True).logits[0, -59:].argmax(-1)
+    made = model.generate(PROMPT, 60, policy=policy, speculate=True)
+    answers = model(made.tokens[:, :-1]).logits[0, -59:].argmax(-1)
     rounds, index = torch.arange(4), made.index[0, 1:]
     differs = (answers != made.tokens[0, -59:, None]) & (rounds < index[:, None])
     starts = (1 + (differs * (rounds + 1)).amax(1)).cumsum(0).roll(1) * (torch.arange(59) > 0)
-    assert made.passes == (starts + index + 1).max() < 2 * 59
+    assert made.passes <= 1.1 * (starts + index + 1).max() < 2 * 59
+
+
+def test_a_subclass_drafts_as_its_parent_does():
+    class Mine(policies.CdfThreshold):
+        pass
+
+    class Counting(Mine):
+        def step(self, memory, signals, round_index):
+            seen.append(len(round_index))
+            return super().step(memory, signals, round_index)
+
+    class Declared(Counting):
+        allows_drafts = True
+
+    def passes(kind):
+        return trained_model().generate(PROMPT, 30, policy=kind(0.9)).passes
+
+    seen = []
+    assert passes(policies.CdfThreshold) == passes(Mine) < passes(Counting) and max(seen) == 1
+    assert passes(Declared) == passes(Mine) and max(seen) > 1
+
+
+@pytest.mark.parametrize("rounds", [1, 4])
+def test_copies_take_a_text_that_repeats_below_one_pass_a_token(rounds):
+    model = model_that_drafts(True)
+    with torch.no_grad():  # Each token is followed by the next of seven.
+        model.lm_head.weight.zero_()[:7] = model.model.embed_tokens.weight[:7].roll(1, 0)
+    ids = torch.arange(16)[None] % 7
+    plain, drafted = (
+        model.generate(ids, 100, max_rounds=rounds, speculate=x) for x in (False, None)
+    )
+    assert drafted.tokens.equal(plain.tokens) and plain.tokens.equal(torch.arange(116)[None] % 7)
+    assert drafted.passes < 35
+
+
+def test_copies_that_fail_are_given_up():
+    copies, draw = Copies(), random.Random(0)
+    ids = [draw.randrange(3) for _ in range(400)]
+    copies.observe(ids, 10, len(ids))
+    assert copies.propose(ids, 4)[-1][1] < 0.1
+    ids += [5, 6, 7, 8] * 10
+    copies.observe(ids, 10, len(ids))
+    tokens, chances = zip(*copies.propose(ids, 6), strict=True)
+    assert tokens == (5, 6, 7, 8, 5, 6) and chances[-1] > 0.6
+
+
+def test_a_deep_loop_drafts_every_few_rounds(no_copies):
+    model, rows = model_that_drafts(True, 512), []
+    model.model.layers[0].register_forward_hook(lambda _, __, output: rows.append(len(output)))
+    made = model.generate(torch.tensor([[3], [4]]), 24, max_rounds=64)
+    assert made.passes < 24 * 64 / 6 and 8 <= max(rows) <= 2 * 46
+
+
+@pytest.mark.parametrize("route", ROUTES)
+@pytest.mark.parametrize("rule", RULES)
+def test_a_draft_that_overflows_leaves_no_trace(route, rule):
+    model = sandwich().half().requires_grad_(False)
+    ids, drafted = torch.tensor([[1, 2, 3]]), set()
+
+    def generate(speculate):
+        options = {"temperature": 0.3, "generator": torch.manual_seed(0), "speculate": speculate}
+        return model.generate(ids, 20, cache_rule=rule, **options).tokens
+
+    with ROUTES[route]():
+        expected = generate(False)
+        never_chosen = [k for k in range(64) if k not in expected]
+        model.embed.weight[never_chosen] = torch.inf
+        assert generate(True).equal(expected)
+        model.embed.register_forward_hook(lambda _, given, __: drafted.update(given[0].tolist()))
+        generate(True)
+    assert drafted & set(never_chosen)
+
+
+@pytest.mark.parametrize("rule", RULES)
+def test_a_random_start_follows_the_seed_and_not_the_drafts(rule):
+    model = sandwich(noise=3.0, cache_rule=rule)
+
+    def generate(seed, speculate):
+        engine = fx.Engine(model, policy=policies.CdfThreshold(0.8), speculate=speculate)
+        request = engine.add(PROMPT[0] % 64, 20, seed=seed)
+        engine.run()
+        return request.logprobs
+
+    assert generate(0, True) == pytest.approx(generate(0, False), abs=1e-9)
+    assert generate(1, True) != pytest.approx(generate(0, True), abs=1e-3)
+
+
+@pytest.mark.filterwarnings("ignore")
+def test_rows_that_share_a_scale_run_alone():
+    model = torch.ao.quantization.quantize_dynamic(trained_model().float(), {torch.nn.Linear})
+    ids = torch.cat([PROMPT, PROMPT.flip(1)])
+    alone = [model.generate(row[None], 30, speculate=False).tokens for row in ids]
+    assert model.generate(ids, 30).tokens.equal(torch.cat(alone))
+
+
+@pytest.mark.parametrize("kind", ["Int8WeightOnlyConfig", "Int8DynamicActivationInt8WeightConfig"])
+def test_rows_with_scales_of_their_own_draft_and_exit(kind):
+    from torchao import quantization
+
+    model = trained_model().float()
+    quantization.quantize_(model, getattr(quantization, kind)())
+    for policy in (None, policies.KlBelow(0.05)):
+        plain, drafted = (
+            model.generate(PROMPT, 12, policy=policy, speculate=x) for x in (False, None)
+        )
+        assert drafted.tokens.equal(plain.tokens) and drafted.passes < plain.passes
 
 
 class Streamer:

@@ -52,17 +52,15 @@ def test_sequences_at_different_rounds_and_positions(device):
     assert found == pytest.approx([2, 3, 25])
 
 
-@pytest.mark.parametrize("limit", [None, "_GATHER_LIMIT", "_FEW"])
+@pytest.mark.parametrize("with_gradients", [False, True])
 @pytest.mark.parametrize(
     "rule, expected", [("copy_exit", [3, 25]), ("skip", [3, 40]), ("share_first", [3, 15])]
 )
-def test_decoding_long_sequences_and_large_batches(monkeypatch, limit, rule, expected):
-    """Each limit at 0 takes the path of the larger job."""
-    if limit:
-        monkeypatch.setattr(f"fastexit.runtime.cache.{limit}", 0)
+def test_one_token_of_each_sequence(with_gradients, rule, expected):
     cache = make(rule)
-    read(cache, 0, [0, 0, 2, 2], [0, 1, 0, 1], [1, 3, 10, 20])
-    assert read(cache, torch.tensor([0, 1]), [0, 2], [2, 1], [5, 40]) == pytest.approx(expected)
+    with torch.set_grad_enabled(with_gradients):
+        read(cache, 0, [0, 0, 2, 2], [0, 1, 0, 1], [1, 3, 10, 20])
+        assert read(cache, torch.tensor([0, 1]), [0, 2], [2, 1], [5, 40]) == pytest.approx(expected)
 
 
 def test_a_cleared_row_starts_afresh(device):

@@ -4,8 +4,9 @@ from contextlib import contextmanager, nullcontext
 
 import pytest
 import torch
-from fastexit.models import generation
-from fastexit.models.decoding import attention
+from fastexit.engine import graphs, runner
+from fastexit.looped import cache
+from fastexit.reference import decode as reference
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
@@ -39,16 +40,35 @@ class Graph(TorchDispatchMode):
 
 
 @contextmanager
+def on_the_reference():
+    """Attention in plain PyTorch, as without kernels."""
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(cache, "cached_attention", reference.cached_attention)
+        yield
+
+
+class Stream:
+    def __init__(self, *_):
+        pass
+
+    def wait_stream(self, _):
+        pass
+
+
+@contextmanager
 def like_a_gpu():
     """Yields the graphs that are captured."""
-    graphs = []
-    with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(generation, "_runs_ahead", lambda _: True)
-        patch.setattr(generation, "_has_graphs", lambda _: True)
-        patch.setattr(generation, "_SHORTEST_KEYS", 8)
-        patch.setattr(attention, "has_kernels", lambda _: False)
+    captured = []
+    with on_the_reference(), pytest.MonkeyPatch.context() as patch:
+        patch.setattr(graphs, "has_graphs", lambda _: True)
+        patch.setattr(runner, "_FIRST_TOKENS", 16)
         patch.setattr(torch.cuda, "CUDAGraph", Graph)
-        patch.setattr(torch.cuda, "graph", lambda graph, *_: graphs.append(graph) or graph)
-        for name in ("device", "Stream", "graph_pool_handle"):
+        patch.setattr(torch.cuda, "graph", lambda graph, *_: captured.append(graph) or graph)
+        for name in ("device", "stream", "graph_pool_handle"):
             patch.setattr(torch.cuda, name, nullcontext)
-        yield graphs
+        for name in ("Stream", "current_stream"):
+            patch.setattr(torch.cuda, name, Stream)
+        yield captured
+
+
+ROUTES = {"native": nullcontext, "reference": on_the_reference, "graphs": like_a_gpu}

@@ -3,33 +3,43 @@
 import torch
 from torch import Tensor
 
-from fastexit._core.checks import INTEGER_DTYPES, as_tensor, check_device, check_dtype, check_values
+from fastexit._core.checks import (
+    INTEGER_DTYPES,
+    as_tensor,
+    assert_values,
+    check_device,
+    check_dtype,
+)
+from fastexit.looped.grids import DenseGrid, Grid, MaskedGrid, RaggedGrid
 from fastexit.runtime.packing import PackedTokens
-from fastexit.runtime.token_grid import CausalGrid, DenseGrid, MaskedGrid, RaggedGrid
 
 IGNORED = -100
 
 
 class Documents:
     positions: Tensor
-    """The rotary position of each packed token."""
+    """Of each packed token, as the model encodes it."""
 
-    def __init__(self, tokens: PackedTokens, position_ids: Tensor | None, limit: int) -> None:
+    def __init__(
+        self, tokens: PackedTokens, position_ids: Tensor | None, limit: int | None
+    ) -> None:
         self._tokens, self.positions = tokens, tokens.positions
+        self.longest = tokens.shape[1]
         self._numbers = None  # [batch, tokens]: how many documents have started in the row.
         if position_ids is None:
             return
         if as_tensor("position_ids", position_ids).shape == (1, tokens.shape[1]):
             position_ids = position_ids.expand(tokens.shape)
         position_ids = self._at_real_tokens("position_ids", position_ids, 0)
-        check_values(
-            f"position_ids must be in [0, {limit}), by the config's max_positions",
+        limit = min(limit or 2**62, 2**62)
+        assert_values(
+            f"position_ids must be in [0, {limit}), by the model's max_positions",
             position_ids,
-            lambda values: (values < 0) | (values >= min(limit, 2**62)),
+            lambda values: (values < 0) | (values >= limit),
         )
         self.positions = positions = tokens.pack(position_ids)
         falls = (positions < positions.roll(1)) & (tokens.positions > 0)
-        check_values(
+        assert_values(
             "position_ids may fall only to 0, which starts a document",
             tokens.unpack(positions * falls, 0),
             lambda values: values > 0,
@@ -47,10 +57,16 @@ class Documents:
             )
         return values.long() if tokens.mask is None else values.long().where(tokens.mask, padding)
 
+    def numbers(self) -> Tensor:
+        """[batch, tokens], where an axis may be 1: a number that each document has alone."""
+        batch, width = self._tokens.shape
+        rows = torch.arange(batch, device=self.positions.device)[:, None]
+        return rows if self._numbers is None else rows * (width + 1) + self._numbers
+
     def targets(self, labels: Tensor, vocabulary: int) -> Tensor:
         """For each packed token, the label of the next real token of its document."""
         labels = self._at_real_tokens("labels", labels, IGNORED)
-        check_values(
+        assert_values(
             f"labels must be in [0, {vocabulary}), or {IGNORED}",
             labels,
             lambda values: ((values < 0) & (values != IGNORED)) | (values >= vocabulary),
@@ -67,15 +83,14 @@ class Documents:
             shifted = shifted.gather(1, nearest).where(tokens.mask, IGNORED)
         return tokens.pack(shifted)
 
-    def grid(self, running: Tensor | None = None) -> CausalGrid:
-        """Attention among all the tokens, or the `running` ones, as `Uncached` gives those."""
+    def grid(self, running: Tensor | None = None) -> Grid:
+        """Attention among all the tokens, or the `running` ones, as `Unroll` gives those."""
         tokens, numbers = self._tokens, self._numbers
         if tokens.mask is None and numbers is None and running is None:
             return DenseGrid(*tokens.shape)
         if tokens.keeps_padding:
             visible = tokens.mask if running is None else tokens.unpack(running, 0)
-            return MaskedGrid(visible, numbers)
-        owners = tokens.rows
-        if numbers is not None:
-            owners = owners * (tokens.shape[1] + 1) + tokens.pack(numbers)
-        return RaggedGrid((owners if running is None else owners[running]).cpu(), owners.device)
+            return MaskedGrid(visible, numbers, tokens.positions)
+        owners = tokens.rows if numbers is None else tokens.pack(self.numbers())
+        own = slice(None) if running is None else running
+        return RaggedGrid(owners[own].cpu(), tokens.positions[own])

@@ -2,16 +2,15 @@
 
 import pytest
 import torch
-from fastexit.models.sampling import NO_TOKEN, Sampler
+from fastexit.engine.sampling import NO_TOKEN, Sampling, noise_key
 
 from tests.cuda_sort import SortingLikeCuda
 from tests.models.by_hand import tiny_model
 
 
 def draw(logits, temperature=1.0, top_k=None, top_p=1.0):
-    sample = Sampler(temperature, top_k, top_p, torch.Generator().manual_seed(0))
-    sample.seed(len(logits), logits.device)
-    return sample(logits, torch.arange(len(logits)))
+    keys = [noise_key(0, position) for position in range(len(logits))]
+    return Sampling(temperature, top_k, top_p).choose(logits, keys)
 
 
 @pytest.mark.parametrize(
@@ -51,8 +50,24 @@ def test_top_k_hides_no_nan_logit(sign):
 
 
 @pytest.mark.parametrize("speculate", [False, True])
-def test_nan_logits_are_an_error(speculate):
-    model, ids = tiny_model().requires_grad_(False), torch.zeros(2, 1, dtype=torch.int64)
-    model.model.embed_tokens.weight[1:] = torch.nan
+@pytest.mark.parametrize("temperature", [0, 5])
+def test_nan_logits_are_an_error(speculate, temperature):
+    model, ids = tiny_model().requires_grad_(False), torch.ones(2, 1, dtype=torch.int64)
+    model.model.embed_tokens.weight[2:] = torch.nan
     with pytest.raises(RuntimeError, match="logits hold nan"):
-        model.generate(ids, 9, temperature=5, speculate=speculate)
+        model.generate(ids, 9, temperature=temperature, speculate=speculate, eos_token_id=[])
+
+
+def test_an_overflow_in_float16_is_no_end_of_text():
+    model = tiny_model().requires_grad_(False).half()
+    for layer in (model.model.layers[0].mlp.up_proj, model.model.layers[0].mlp.gate_proj):
+        layer.weight.mul_(3000)
+    with pytest.raises(RuntimeError, match="logits hold nan"):
+        model.generate(torch.ones(1, 3, dtype=torch.int64), 4)
+
+
+def test_nearby_seeds_and_positions_draw_apart():
+    keys = [noise_key(seed, position) for seed in range(100) for position in range(100)]
+    drawn = Sampling(1.0, None, 1.0).choose(torch.zeros(len(keys), 4), keys).view(100, 100)
+    for first, second in ((drawn[1:], drawn[:-1]), (drawn[:, 1:], drawn[:, :-1]), (drawn, drawn.T)):
+        assert (first == second).float().mean() == pytest.approx(0.25, abs=0.025)

@@ -48,13 +48,11 @@ def test_only_the_rounds_before_an_exit_run_and_no_sequence_waits(rule):
     model, sizes = tiny_model(), []
     model.model.layers[0].register_forward_hook(lambda _, __, output: sizes.append(len(output)))
     options = {"policy": policies.Sampled(), "cache_rule": rule, "speculate": False}
-    made = model.generate(torch.randint(64, (8, 3)), 10, **options)
-    assert sizes[:4] == [24] * 4 and len(sizes[4:]) == made.passes
-    rounds = made.index[:, 1:] + 1
+    rounds = model.generate(torch.randint(64, (8, 1)), 10, eos_token_id=[], **options).index + 1
     if rule == "full":
         rounds[:, :-1] = 4  # No token reads the last one's later rounds.
-    assert sum(sizes[4:]) == rounds.sum() and made.passes == rounds.sum(1).max()
-    assert rule == "full" or made.passes < rounds.amax(0).sum()
+    assert sum(sizes) == rounds.sum() and len(sizes) == rounds.sum(1).max()
+    assert rule == "full" or len(sizes) < rounds.amax(0).sum()
 
 
 @pytest.mark.parametrize("rule", RULES)
@@ -89,7 +87,7 @@ def test_autocast_leaves_float64_alone():
 def test_a_norm_that_widens_as_under_cuda_autocast(monkeypatch):
     model, ids = tiny_model().bfloat16(), torch.randint(64, (2, 3))
     expected, norm = model.generate(ids, 4, policy=GATE), torch.nn.functional.rms_norm
-    monkeypatch.setattr(torch.nn.functional, "rms_norm", lambda *args: norm(*args).float())
+    monkeypatch.setattr(torch.nn.functional, "rms_norm", lambda *x, **y: norm(*x, **y).float())
     assert model.generate(ids, 4, policy=GATE).tokens.equal(expected.tokens)
 
 
@@ -115,7 +113,7 @@ def test_hindsight_needs_every_round(policy, speculate):
     assert logits.argmax(-1).gather(2, made.index[..., None])[..., 0].equal(made.tokens[:, 3:])
     assert made.index.equal(model.trajectory(made.tokens, policy=policy).index[:, 2:-1])
     with pytest.raises(TypeError, match="cannot run live"):
-        model.generate(ids, 1, policy=policy)
+        model.generate(ids, 1, policy=policy, cache_rule="copy_exit")
 
 
 @pytest.mark.parametrize(

@@ -1,0 +1,102 @@
+"""Checks of what an engine and its requests are given."""
+
+from collections.abc import Callable, Iterable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from fastexit._core.checks import INTEGER_DTYPES, as_int, check_dtype
+from fastexit._core.limits import as_size
+from fastexit.engine.request import Request
+from fastexit.looped.loop import Loop, resolve_loop
+from fastexit.looped.rules import CacheRule
+from fastexit.looped.stages import Model
+
+Callables = Callable[..., object] | Iterable[Callable[..., object]] | None
+
+
+def decoding_loop(
+    model: Model, policy: object, cache_rule: CacheRule | None, max_rounds: int | None
+) -> Loop:
+    """Without the rounds that no exit can reach, since nothing would read them."""
+    if not hasattr(model, "run_round"):
+        raise TypeError(f"model must be a fastexit.LoopedModel, got a {type(model).__name__}")
+    loop = resolve_loop(model, policy, cache_rule, max_rounds)
+    if (chosen := loop.policy or model.default_policy) is None:
+        return loop
+    fewest, most = (1, loop.rounds) if chosen.has_own_decide else chosen.depths
+    rounds = int(min(most, loop.rounds))
+    return Loop(None if fewest >= rounds else chosen, loop.rule, rounds)
+
+
+def check_switches(**switches: object) -> None:
+    for name, value in switches.items():
+        if not isinstance(value, bool | None):
+            raise TypeError(f"{name} must be True, False or None, got {value!r:.80}")
+
+
+def _as_tokens(name: str, model: Model, given: Iterable[object]) -> list[int]:
+    tokens, size = [as_int(f"each of {name}", token) for token in given], model.vocab_size
+    for place, token in enumerate(tokens):
+        if not 0 <= token < size:
+            raise ValueError(f"{name} must be in [0, {size}), got {token} at [{place}]")
+    return tokens
+
+
+def as_prompt(model: Model, ids: object, new: int) -> list[int]:
+    if isinstance(ids, Tensor):
+        check_dtype("ids", ids, INTEGER_DTYPES)
+        if ids.dim() != 1:
+            raise ValueError(f"ids must be one prompt, of shape [tokens], got {list(ids.shape)}")
+    elif not isinstance(ids, list | tuple):
+        raise TypeError(f"ids must be a list or a tensor of token ids, got {type(ids).__name__}")
+    if not len(ids):
+        raise ValueError("ids must hold at least one token, got none")
+    if model.max_positions is not None and len(ids) + new > model.max_positions:
+        raise ValueError(
+            f"a sequence may have {model.max_positions} tokens, the model's max_positions, "
+            f"got a prompt of {len(ids)} and max_new_tokens={new}"
+        )
+    return _as_tokens("ids", model, ids.tolist() if isinstance(ids, Tensor) else ids)
+
+
+def as_end_tokens(model: Model, given: Any) -> list[int]:
+    if given is None:  # A checkpoint may name a token that its head lacks, which then never comes.
+        own = model.eos_token_id
+        return list(own) if isinstance(own, Iterable) else [] if own is None else [own]
+    given = given.tolist() if isinstance(given, Tensor) else given
+    return _as_tokens("eos_token_id", model, given if isinstance(given, Iterable) else [given])
+
+
+def as_seeds(generator: torch.Generator | None, count: int) -> list[int]:
+    if not isinstance(generator, torch.Generator | None):
+        raise TypeError(
+            f"generator must be a torch.Generator or None, got {type(generator).__name__}"
+        )
+    device = "cpu" if generator is None else generator.device
+    return torch.randint(2**62, (count,), generator=generator, device=device).tolist()
+
+
+def as_seed(seed: int | None) -> int:
+    return as_seeds(None, 1)[0] if seed is None else as_size("seed", seed, 2**64 - 1, 0) % 2**63
+
+
+def as_callables(name: str, given: object) -> list[Callable[..., Any]]:
+    """transformers' lists of processors and criteria are callable too, and are taken as lists."""
+    listed = [] if given is None else list(given) if isinstance(given, Iterable) else [given]
+    for one in listed:
+        if not callable(one):
+            raise TypeError(f"{name} must be callable, or a list of such, got {type(one).__name__}")
+    return listed
+
+
+def check_reuse(reuse: Request | None, owner: object) -> None:
+    if reuse is None:
+        return
+    if not isinstance(reuse, Request):
+        raise TypeError(f"reuse must be a request that add returned, got {type(reuse).__name__}")
+    if reuse._owner is not owner:
+        raise ValueError("reuse must be a request of this engine, got one of another")
+    if not reuse.done:
+        raise ValueError("reuse must be a request that is done: run or cancel it first")

@@ -1,0 +1,360 @@
+"""The engine's scheduler. A pass is a list of tokens, each at a round of its own.
+
+Prompts, drafts, exits and requests that join are all ways to fill that list. Every token in flight
+runs one round in each pass, and tokens start in order. So by the time that a token runs a round,
+each earlier one has run that round or has exited, and it reads what it would read without overlap.
+"""
+
+from collections import deque
+from collections.abc import Callable, Iterable
+from typing import Literal, cast
+from weakref import finalize, ref
+
+import torch
+from torch import Tensor, nn
+
+from fastexit._core.autocast import without_gradients
+from fastexit._core.checks import check_choice
+from fastexit._core.limits import as_size
+from fastexit.engine import arguments
+from fastexit.engine.costs import Costs
+from fastexit.engine.drafts import MOST_COPIES, Stride
+from fastexit.engine.matmul import few_row_matmuls
+from fastexit.engine.passes import Passes
+from fastexit.engine.request import Prefix, Request, Sequence, Token
+from fastexit.engine.runner import Runner
+from fastexit.engine.sampling import NO_TOKEN, Sampling
+from fastexit.engine.scales import rows_share_a_scale
+from fastexit.looped.cache import LONG_RUN, Slots
+from fastexit.looped.context import Stage
+from fastexit.looped.rules import CacheRule
+from fastexit.looped.stages import Model
+from fastexit.runtime.arguments import as_count
+
+PROMPT_TOKENS = 512
+"""So many tokens of prompts are in flight at most, which bounds the time and memory of a pass."""
+# Fewer than a long run, whose mask would not hide a draft's NaN from the tokens before it.
+_MOST_DRAFTS = LONG_RUN - 2
+
+
+class Engine:
+    """Decodes requests that join and leave between passes (continuous batching).
+
+    A request's tokens do not depend on what else runs, on when it joined, or on speculation:
+    exactly in float64, and otherwise up to the rounding of a matmul.
+
+    Args:
+        model: A `LoopedModel`.
+        policy: Chooses each token's round. Default: the checkpoint's exit, or the last round.
+        cache_rule: What later tokens see of one that has exited. Default: the model's.
+        max_sequences: So many requests run at once, and the others wait.
+        max_rounds: Default: the model's rounds.
+        prefill: With "policy" a prompt's tokens exit as they do in training and recording.
+            "full" runs every round on them.
+        speculate: True always drafts, and False runs every round in turn. It changes the time and
+            not the tokens. Default: drafts where they pay, if the policy `allows_drafts`.
+        compile: True runs the model through `torch.compile`. On CUDA, passes are replayed as
+            graphs unless this is False or the model has hooks.
+    """
+
+    passes: int
+    """How many there have been. In each, every token in flight runs one round."""
+    prompt_passes: int
+    """How many of them held nothing but prompts."""
+
+    def __init__(
+        self,
+        model: Model,
+        *,
+        policy: object = None,
+        cache_rule: CacheRule | None = None,
+        max_sequences: int = 16,
+        max_rounds: int | None = None,
+        prefill: Literal["policy", "full"] = "policy",
+        speculate: bool | None = None,
+        compile: bool | None = None,
+    ) -> None:
+        self._model, self._loop = (
+            model,
+            arguments.decoding_loop(model, policy, cache_rule, max_rounds),
+        )
+        self._max_sequences = as_size("max_sequences", max_sequences)
+        check_choice("prefill", prefill, ("full", "policy"))
+        arguments.check_switches(speculate=speculate, compile=compile)
+        rule, rounds = self._loop.rule, self._loop.rounds
+        self._speculate, self._overlaps = speculate, speculate is not False
+        if speculate is None and self._loop.policy and not self._loop.policy.allows_drafts:
+            self._speculate = False
+        with without_gradients():
+            self._runs_alone = rows_share_a_scale(cast(nn.Module, model), model.device)
+        if self._runs_alone:
+            self._max_sequences, self._speculate, self._overlaps = 1, False, False
+        can_exit = self._loop.policy is not None and rule.exits_change_others
+        self._prompts_exit = can_exit and prefill == "policy"
+        self._prompts_differ = can_exit and prefill == "full"
+        self._least_rounds = rounds if rule.runs_every_round else 1
+        self._prompt_rounds = rounds if rule.stores_every_round and not self._prompts_exit else 1
+
+        self._runner = Runner.kept_or_new(model, self._loop, self._max_sequences, compile)
+        self._passes = Passes(model, self._loop, self._runner)
+        self._matmuls = few_row_matmuls(cast(nn.Module, model))
+        self._costs = Costs(self._runner.meters, model.device, model.vocab_size)
+        self._stride = Stride(rounds, rule.runs_every_round)
+        self._waiting: deque[Sequence] = deque()
+        self._active: list[Sequence] = []
+        self._free_places: list[int] = []
+        self._is_stride_stale = True
+        self._identity = object()  # For requests, which must not keep the engine alive.
+        self.passes = self.prompt_passes = 0
+
+    def add(
+        self,
+        ids: list[int] | Tensor,
+        max_new_tokens: int,
+        *,
+        temperature: float = 0.0,
+        top_k: int | None = None,
+        top_p: float = 1.0,
+        seed: int | None = None,
+        eos_token_id: int | Iterable[int] | None = None,
+        logits_processor: arguments.Callables = None,
+        stopping_criteria: arguments.Callables = None,
+        reuse: Request | None = None,
+    ) -> Request:
+        """Queues a prompt. It joins at the next pass that has room for it.
+
+        Args:
+            temperature: 0 is greedy. Above it, a token is sampled from the `top_k` likeliest, cut
+                to the fewest whose chances sum to `top_p`.
+            seed: Fixes the samples, `Sampled`'s exits and `ctx.rand`. Default: one from torch's
+                default generator.
+            eos_token_id: The token, or tokens, that end it. Default: the model's. [] never ends.
+            logits_processor: As in transformers, `(input_ids, scores) -> scores`, or a list. It is
+                called once for each final token, in order, and never on a draft.
+            stopping_criteria: The same, `(input_ids, scores) -> bool`, after each final token.
+            reuse: A finished request of this engine. The start that this prompt shares with its
+                prompt and tokens is not run again, and no token changes.
+        """
+        new = as_count("max_new_tokens", max_new_tokens, 0)
+        prompt = arguments.as_prompt(self._model, ids, new)
+        arguments.check_reuse(reuse, self._identity)
+        own_seed = arguments.as_seed(seed)
+        model_seed = reuse._model_seed if reuse and seed is None else own_seed
+        sequence = Sequence(
+            request=Request(self._identity, model_seed),
+            ids=prompt,
+            prompt=len(prompt),
+            limit=len(prompt) + new,
+            sampling=Sampling.checked(temperature, top_k, top_p),
+            seed=own_seed,
+            model_seed=model_seed,
+            end_tokens=arguments.as_end_tokens(self._model, eos_token_id),
+            processors=arguments.as_callables("logits_processor", logits_processor),
+            criteria=arguments.as_callables("stopping_criteria", stopping_criteria),
+            reused=reuse,
+        )
+        if new:
+            self._waiting.append(sequence)
+        sequence.request.done = not new
+        return sequence.request
+
+    def step(self) -> list[Request]:
+        """Runs one pass, if there is work. Returns the requests that gained tokens or failed."""
+        with torch.inference_mode(False), without_gradients():
+            return self._step()
+
+    def run(self) -> None:
+        """Runs until every request is done. Then it raises the first failure, if there was one."""
+        errors: list[Exception] = []
+        self._run(lambda changed: errors.extend(one.error for one in changed if one.error))
+        if errors:
+            raise errors[0]
+
+    def _run(self, watch: Callable[[list[Request]], None]) -> None:
+        with torch.inference_mode(False), without_gradients():
+            while self._waiting or self._active:
+                watch(self._step())
+
+    def _step(self) -> list[Request]:
+        with self._runner.lock:
+            self._retire()
+            self._admit()
+            try:
+                changed = self._run_pass() if self._active else []
+            except BaseException:  # Such as an interrupt. The next pass starts these tokens again.
+                for sequence in self._active:
+                    self._roll_back(sequence, sequence.complete)
+                    del sequence.ids[sequence.final :]
+                raise
+            self._retire()
+            return changed
+
+    def _admit(self) -> None:
+        if self._waiting and not self._active:
+            self._runner.follow_model()
+        while self._waiting and len(self._active) < self._max_sequences:
+            sequence = self._waiting[0]
+            if not sequence.request.done:
+                if self._passes.exit_rule is not None:
+                    self._passes.exit_rule.admit(sequence)
+                sequence.place = self._free_places.pop() if self._free_places else len(self._active)
+                self._reuse(sequence)
+                self._active.append(sequence)
+                self._is_stride_stale = True
+            self._waiting.popleft()
+
+    def _reuse(self, sequence: Sequence) -> None:
+        earlier, sequence.reused = sequence.reused, None
+        if earlier is None or (prefix := earlier._prefix) is None:
+            return
+        if self._runner.is_random and earlier._model_seed != sequence.model_seed:
+            return
+        # The prompt's last token runs in any case, for its logits.
+        pairs = list(zip(prefix.ids, sequence.ids[:-1], strict=False))
+        sequence.started = next((k for k, (a, b) in enumerate(pairs) if a != b), len(pairs))
+        for stage, cache in self._runner.caches.items():
+            cache.copy_in(sequence.place, prefix.slots[stage][: sequence.started])
+
+    def _retire(self) -> None:
+        for sequence in [one for one in self._active if one.request.done]:
+            # Keeps only what a new request would compute alike from the same ids.
+            length = sequence.complete
+            if self._prompts_differ:
+                length = min(length, sequence.prompt)
+            draws_exits = self._prompts_exit and sequence.policy is not self._loop.policy
+            if not (draws_exits or self._runs_alone or sequence.request.error):
+                caches = self._runner.caches.items()
+                slots = {stage: own.copy_out(sequence.place, length) for stage, own in caches}
+                sequence.request._prefix = Prefix(sequence.ids[:length], slots)
+                finalize(sequence.request._prefix, _release, ref(self._runner), slots)
+            self._roll_back(sequence, 0)
+            self._active.remove(sequence)
+            self._free_places.append(sequence.place)
+            self._is_stride_stale = True
+            del sequence.request  # Tokens of the last pass still refer to the sequence.
+        self._runner.collect()
+
+    def _run_pass(self) -> list[Request]:
+        self._start_prompts()
+        self._start_new_tokens()
+        tokens = [token for sequence in self._active for token in sequence.tokens if token.runs]
+        with self._matmuls:
+            choosers = self._passes.run(tokens, self._stride.rounds)
+        self.passes += 1
+        self.prompt_passes += all(token.position < token.sequence.prompt for token in tokens)
+        for token in choosers:
+            # A choice for the token before may have rolled this one back.
+            if token.position < token.sequence.started:
+                self._follow(token)
+        return [sequence.request for sequence in self._active if self._finalize(sequence)]
+
+    def _start(self, sequence: Sequence, count: int) -> None:
+        last_final = sequence.final - 1
+        for position in range(sequence.started, sequence.started + count):
+            in_prompt = position < sequence.prompt
+            is_open = position >= last_final or self._prompts_exit or not in_prompt
+            least = self._prompt_rounds if in_prompt else self._least_rounds
+            sequence.tokens.append(
+                Token(sequence, position, position >= last_final, is_open, least)
+            )
+        sequence.started += count
+
+    def _start_prompts(self) -> None:
+        """The shortest first, so that a long prompt holds up no short one."""
+        if not (reading := [one for one in self._active if one.started < one.prompt]):
+            return
+        in_flight = (x for one in self._active for x in one.tokens if not x.chooses)
+        room = PROMPT_TOKENS - sum(token.runs for token in in_flight)
+        for sequence in sorted(reading, key=lambda one: one.prompt - one.started):
+            left = sequence.prompt - sequence.started
+            count = left if left <= room + 1 else max(room, 0)
+            self._start(sequence, count)
+            room -= count - (count == left)
+
+    def _start_new_tokens(self) -> None:
+        decoding = [one for one in self._active if one.request.tokens]
+        may_draft = self._speculate is not False and bool(decoding)
+        if may_draft and self._is_stride_stale:
+            length = sum(one.final for one in decoding) / len(decoding)
+            self._costs.update(length * self._runner.key_bytes(), decoding[0].sampling)
+            self._stride.choose(self._costs, len(decoding), _MOST_DRAFTS, bool(self._speculate))
+            self._is_stride_stale = False
+        rows = sum(token.runs for one in decoding for token in one.tokens) + len(decoding)
+        for sequence in decoding:
+            room = _MOST_DRAFTS - (sequence.started - sequence.final)
+            if not (room > 0 and sequence.can_start(sequence.started)):
+                continue
+            if not self._overlaps and any(token.runs for token in sequence.tokens):
+                continue
+            self._start(sequence, 1)
+            if may_draft and sequence.started == len(sequence.ids):
+                rows += self._start_copies(
+                    sequence, min(room - 1, MOST_COPIES), len(decoding), rows
+                )
+
+    def _start_copies(self, sequence: Sequence, most: int, sequences: int, rows: int) -> int:
+        first = sequence.started
+        sequence.copies.observe(sequence.ids, sequence.prompt, sequence.final)
+        for token, chance in sequence.copies.propose(sequence.ids, most):
+            own_rows = rows + sequence.started - first
+            if chance < self._stride.least_chance_of_a_copy(self._costs, sequences, own_rows):
+                break
+            sequence.ids.append(token)
+            if not sequence.can_start(sequence.started):
+                break
+            self._start(sequence, 1)
+        return sequence.started - first
+
+    def _follow(self, token: Token) -> None:
+        """Makes the token's choice the next id, and rolls back what followed another."""
+        sequence, after = token.sequence, token.position + 1
+        if sequence.ids[after : after + 1] != [token.choice]:
+            self._roll_back(sequence, after)
+            sequence.ids[after:] = [] if token.choice == NO_TOKEN else [token.choice]
+
+    def _roll_back(self, sequence: Sequence, length: int) -> None:
+        if length < sequence.started:
+            sequence.tokens = [token for token in sequence.tokens if token.position < length]
+            sequence.started = length
+            self._runner.truncate(sequence.place, length)
+
+    def _finalize(self, sequence: Sequence) -> bool:
+        """A choice is final once its token has exited, and is itself final."""
+        request, has_changed = sequence.request, False
+        for token in list(sequence.tokens):
+            if token.position != sequence.final - 1:
+                continue
+            if token.is_open or request.done or token.position >= sequence.started:
+                break
+            has_changed = True
+            try:
+                self._append(sequence, token)
+            except Exception as error:
+                request.error, request.done = error, True
+        final = sequence.final
+        sequence.tokens = [x for x in sequence.tokens if x.runs or x.position >= final - 1]
+        return has_changed
+
+    def _append(self, sequence: Sequence, token: Token) -> None:
+        request = sequence.request
+        scores = None if token.logits is None else sequence.process(token)
+        if token.choice == NO_TOKEN:
+            raise RuntimeError(
+                f"cannot choose the token at position {token.position + 1}: the model's logits "
+                f"hold nan or inf{', or the processors allow none' if sequence.processors else ''}"
+            )
+        self._follow(token)
+        request.index.append(token.index)
+        request.logprobs.append(token.logprob)
+        request.tokens.append(token.choice)
+        if token.position >= sequence.prompt:
+            self._stride.observe(token.drafts, token.choice, token.round)
+            self._is_stride_stale = True
+        is_stopped = scores is not None and sequence.meets_criteria(scores)
+        if is_stopped or token.choice in sequence.end_tokens or sequence.final == sequence.limit:
+            request.done = True
+
+
+def _release(runner: "ref[Runner]", slots: dict[Stage, Slots]) -> None:
+    if (alive := runner()) is not None:
+        alive.release(slots)

@@ -1,1 +1,0 @@
-"""The engine behind `LoopedDecoder.generate`. docs/contributing.md describes a pass."""
