@@ -4,10 +4,7 @@ from typing import Any
 
 import torch
 
-
-def _dynamo_config() -> Any:
-    """None while nothing can have been compiled. Importing dynamo to ask would take seconds."""
-    return getattr(vars(torch).get("_dynamo"), "config", None)
+from fastexit._core.torch_internals import dynamo_config
 
 
 class one_graph_per_round:
@@ -23,7 +20,7 @@ class one_graph_per_round:
     def __init__(self, rounds: int) -> None:
         self._rounds = rounds
         # In a loop that is traced whole, the index is a constant already.
-        self._config = None if torch.compiler.is_compiling() else _dynamo_config()
+        self._config = None if torch.compiler.is_compiling() else dynamo_config()
 
     def __enter__(self) -> None:
         if self._config is not None:  # `config.patch` takes twice as long.

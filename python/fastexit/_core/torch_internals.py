@@ -1,10 +1,12 @@
 """Every private name of torch that the package uses, with its reason and its public stand-in."""
 
+import sys
 from collections.abc import Callable
-from typing import Any
+from typing import Any, cast
 
 import torch
-from torch import DispatchKey, DispatchKeySet, Tensor
+import torch.distributed as dist
+from torch import DispatchKey, DispatchKeySet, Tensor, nn
 from torch.autograd import forward_ad
 from torch.overrides import has_torch_function_unary
 
@@ -78,7 +80,7 @@ def assert_in_graph(condition: Tensor, message: str) -> None:
     torch._assert_async(condition, message)
 
 
-def has_forward_hooks(module: torch.nn.Module) -> bool:
+def has_forward_hooks(module: nn.Module) -> bool:
     """torch has no public way to list hooks, so this has no stand-in."""
     every = torch.nn.modules.module
     return bool(
@@ -87,3 +89,24 @@ def has_forward_hooks(module: torch.nn.Module) -> bool:
         or every._global_forward_hooks
         or every._global_forward_pre_hooks
     )
+
+
+def dynamo_config() -> Any:
+    """None while nothing can have been compiled. Importing dynamo to ask would take seconds."""
+    return getattr(vars(torch).get("_dynamo"), "config", None)
+
+
+def sharded_modules() -> list[nn.Module]:
+    """Every module that `fully_shard` has wrapped. torch has no public list of them."""
+    fsdp = sys.modules.get("torch.distributed.fsdp")
+    if fsdp is None or not (dist.is_available() and dist.is_initialized()):
+        return []
+    wrapped = cast(Any, dist)._composable_state._module_state_mapping
+    return [module for module in wrapped if isinstance(module, fsdp.FSDPModule)]
+
+
+def process_groups(module: Any) -> list["dist.ProcessGroup"]:
+    """One for each axis of its meshes. Its weights cannot tell, as they may be gathered now."""
+    state = module._get_fsdp_state()
+    sets = getattr(state, "_fsdp_param_groups", None) or filter(None, [state._fsdp_param_group])
+    return [group for weights in sets for group in weights.mesh_info.mesh.get_all_groups()]

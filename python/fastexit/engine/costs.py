@@ -23,9 +23,10 @@ class Rates(NamedTuple):
     """For each value of a row that a function other than a matmul works on."""
 
 
-CPU = Rates(call=1.5e5, multiply_add=0.35, value=8.0)
+CPU = Rates(call=1.5e5, multiply_add=0.4, value=8.0)
 # From an H100's data sheet and typical launch times. Nothing here has been measured on a GPU.
 GPU = Rates(call=1e7, multiply_add=0.008, value=8.0)
+_INT8_SHARE = 0.6
 # What a choice costs for each token of the vocabulary, in values.
 _GREEDY, _SAMPLED, _SORTED = 6, 50, 300
 SCHEDULER_CALLS = 30
@@ -59,7 +60,8 @@ class Meter(TorchFunctionMode):
             return result
         self.calls += 1
         for x in args if func is not nn.functional.embedding else ():
-            if isinstance(x, nn.Parameter) and x.dim() > 1 and id(x) not in self._seen:
+            is_weight = isinstance(x, nn.Parameter) or getattr(x, "dtype", None) is torch.int8
+            if is_weight and x.dim() > 1 and id(x) not in self._seen:
                 self._seen.add(id(x))
                 self.weights, self.bytes = self.weights + x.numel(), self.bytes + _stored_bytes(x)
                 self.width = max(self.width, min(x.shape))
@@ -81,7 +83,9 @@ class Costs:
     def _stage(self, name: str, rows: float) -> float:
         """Arithmetic hides behind the read of the weights, until there are enough rows."""
         meter, rates = self._meters[name], self._rates
-        matmuls = hypot(meter.bytes, rows * meter.weights * rates.multiply_add)
+        is_int8 = meter.bytes < 1.5 * meter.weights
+        arithmetic = rows * meter.weights * rates.multiply_add * (_INT8_SHARE if is_int8 else 1)
+        matmuls = hypot(meter.bytes, arithmetic)
         return matmuls + meter.calls * (rates.call + rows * meter.width * rates.value)
 
     def round(self, rows: float) -> float:

@@ -1,7 +1,5 @@
 """A looped decoder in the architecture of Ouro or Nanbeige."""
 
-from dataclasses import replace
-
 from torch import Tensor, nn
 
 from fastexit._core.signals import Signals
@@ -44,25 +42,6 @@ class LoopedDecoder(Pretrained, LoopedModel):
         if self.model.early_exit_gate is not None:
             nn.init.zeros_(self.model.early_exit_gate.bias)
         self.tie_weights()
-
-    # The config holds these two, so that what runs is what is saved.
-    @property
-    def rounds(self) -> int:
-        return int(self.config.rounds)
-
-    @rounds.setter
-    def rounds(self, value: int) -> None:
-        if value != self.config.rounds:
-            self.config = replace(self.config, rounds=value)
-
-    @property
-    def max_positions(self) -> int | None:
-        return int(self.config.max_positions)
-
-    @max_positions.setter
-    def max_positions(self, value: int | None) -> None:
-        if value != self.config.max_positions:
-            self.config = replace(self.config, max_positions=value)
 
     def run_prelude(self, ids: Tensor, ctx: Context) -> Tensor:
         embedded: Tensor = self.model.embed_tokens(ids)

@@ -11,8 +11,8 @@ from typing import Any, ClassVar, TypeVar
 import torch
 from torch import Tensor, nn
 
-from fastexit._core.checks import check_choice
 from fastexit._core.files import AnyPath, as_path
+from fastexit.looped.rules import as_rule
 from fastexit.models import checkpoint, defaults, weights
 from fastexit.models.checkpoint import CONFIG, EMBEDDED, GENERATION, Settings
 from fastexit.models.config import Config
@@ -20,7 +20,6 @@ from fastexit.models.defaults import CACHE_RULE, END, OBJECTIVE, POLICY
 from fastexit.models.objective import check_objective, from_json, to_json
 from fastexit.policies import Policy
 from fastexit.runtime.arguments import check_float_dtype
-from fastexit.runtime.cache import CACHE_RULES
 
 Model = TypeVar("Model", bound="Pretrained")
 _NO_LIMIT = 2**31 - 1  # A config.json has no other way to say that positions have none.
@@ -227,7 +226,7 @@ class Pretrained(nn.Module):
         check_objective(self.objective, config.has_gate)
         if self.objective:
             saved[OBJECTIVE] = to_json(self.objective)
-        check_choice("cache_rule", self.cache_rule, CACHE_RULES)
+        as_rule("cache_rule", self.cache_rule)
         if self.cache_rule != "full":
             saved[CACHE_RULE] = self.cache_rule
         defaults.write_policy(saved, self.default_policy, config)
@@ -304,7 +303,7 @@ def load(
         defaults.exit_policy(config.other_settings, config)
         defaults.end_tokens(config.eos_token_id)
         objective = from_json(saved.get(OBJECTIVE, {}), config.has_gate)
-        check_choice(CACHE_RULE, saved.get(CACHE_RULE, "full"), CACHE_RULES)
+        as_rule(CACHE_RULE, saved.get(CACHE_RULE, "full"))
         policy = defaults.read_policy(saved[POLICY]) if POLICY in saved else None
     with torch.device("meta"):
         model = kind(config)

@@ -8,6 +8,7 @@ from torch import Tensor, nn
 
 from fastexit._core.autocast import without_autocast, without_gradients
 from fastexit._core.signals import Signals, present
+from fastexit.evaluation.clusters import as_local
 from fastexit.evaluation.recording import Recording
 from fastexit.looped.documents import IGNORED
 from fastexit.looped.loop import Loop
@@ -55,7 +56,7 @@ def record_tokens(
         correct=found["answer"] == targets[..., None],
         mask=targets != IGNORED,
         loss=loss,
-        cluster=documents,
+        cluster=as_local(documents.expand_as(ids)),
         cache_rule=loop.rule.name,
         rounds_run=None if policy is None else rounds_run,
         policy=policy,
