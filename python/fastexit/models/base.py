@@ -1,6 +1,6 @@
 """The base class of any looped language model: training, recording and decoding."""
 
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import ExitStack
 from dataclasses import replace
 from typing import Any, Literal
@@ -22,6 +22,7 @@ from fastexit.looped.loop import resolve_loop
 from fastexit.looped.rules import CacheRule, as_rule
 from fastexit.looped.stages import tensors_of
 from fastexit.looped.unroll import Recomputation
+from fastexit.models.choices import Choices, Chosen, Prompts, choose, record_choices
 from fastexit.models.objective import check_objective, token_loss
 from fastexit.models.recording import record_tokens
 from fastexit.models.trainer import TrainerSupport, check_library_inputs
@@ -98,7 +99,9 @@ class LoopedModel(TrainerSupport):
 
     @property
     def device(self) -> torch.device:
-        return next(self.parameters()).device
+        """Where it runs, also when accelerate has offloaded its weights."""
+        device = next(self.parameters()).device
+        return self._execution_device() or device if device.type == "meta" else device
 
     @property
     def dtype(self) -> torch.dtype:
@@ -182,7 +185,8 @@ class LoopedModel(TrainerSupport):
         if labels is not None:
             targets = documents.targets(labels, self.vocab_size)
         keeps_logits = labels is None if logits is None else logits
-        unrolling = Unrolling(self, loop, documents, self._recomputation, keeps_logits)
+        model = self._with_neftune(tokens.shape[1])
+        unrolling = Unrolling(model, loop, documents, self._recomputation, keeps_logits)
         found, last = unrolling.run(ids, group, only_loss=targets is not None and not keeps_logits)
         if targets is not None:
             check_objective(self.objective, found.gate_logits is not None)
@@ -221,6 +225,46 @@ class LoopedModel(TrainerSupport):
         inputs = {"attention_mask": attention_mask, "position_ids": position_ids}
         return record_tokens(
             self, loop, input_ids, inputs, tokens.unpack(targets, IGNORED), documents.numbers()
+        )
+
+    def record_choices(
+        self,
+        prompts: Prompts,
+        choices: Choices,
+        answers: Sequence[int],
+        *,
+        max_rounds: int | None = None,
+        progress: bool = True,
+    ) -> Recording:
+        """Multiple-choice questions at every depth, with one row for each question.
+
+        A choice's score at a round is its summed log-probability. The readout signals and the loss
+        are those of the softmax over a question's choices. The gate and state signals are those of
+        its prompt's last token. A prompt is read once, and so is a start that prompts share.
+
+        Args:
+            prompts: For each question, a list of token ids.
+            choices: For each question, two or more lists of token ids.
+            answers: For each question, the index of the right choice.
+        """
+        loop = resolve_loop(self, None, None, max_rounds)
+        return record_choices(self, loop, prompts, choices, answers, progress)
+
+    def choose(
+        self,
+        prompts: Prompts,
+        choices: Choices,
+        *,
+        policy: object = None,
+        max_rounds: int | None = None,
+        progress: bool = True,
+    ) -> Chosen:
+        """Answers questions, and runs each only until `policy` exits. Default: the last round.
+
+        The policy sees the signals of `record_choices`, so it exits where it does on a recording.
+        """
+        return choose(
+            self, resolve_loop(self, policy, None, max_rounds), prompts, choices, progress
         )
 
     def generate(

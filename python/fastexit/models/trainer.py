@@ -5,7 +5,9 @@ from collections.abc import Mapping
 from functools import wraps
 from typing import Any
 
+import torch
 from torch import Tensor, nn
+from torch.nn.functional import pad
 
 from fastexit.looped.documents import IGNORED
 
@@ -65,6 +67,31 @@ def _correct_label_count(trainer_class: Any) -> None:
     trainer_class._get_num_items_in_batch = count_predicted
 
 
+class _EmbeddingInRows:
+    """The model, but the hooks of its embedding see [rows, width, hidden], not packed tokens.
+
+    Trainer's NEFTune is such a hook, and scales its noise by that width.
+    """
+
+    def __init__(self, model: nn.Module, embedding: nn.Module, width: int) -> None:
+        self._model, self._embedding, self._width = model, embedding, max(width, 1)
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._model, name)
+
+    def run_prelude(self, ids: Tensor, ctx: Any) -> Any:
+        def to_rows(_: nn.Module, __: Any, packed: Tensor) -> Tensor:
+            flat = packed.flatten(0, -2)
+            return pad(flat, (0, 0, 0, -len(flat) % self._width)).unflatten(0, (-1, self._width))
+
+        def to_packed(_: nn.Module, inputs: tuple[Tensor], rows: Tensor) -> Tensor:
+            return rows.flatten(0, 1)[: inputs[0].numel()].unflatten(0, inputs[0].shape)
+
+        hook = self._embedding.register_forward_hook
+        with hook(to_rows, prepend=True), hook(to_packed):
+            return self.__getattr__("run_prelude")(ids, ctx)
+
+
 class TrainerSupport(nn.Module):
     """The part of a transformers model's interface that Trainer and peft rely on."""
 
@@ -93,3 +120,34 @@ class TrainerSupport(nn.Module):
 
     def get_output_embeddings(self) -> nn.Module:
         return self.lm_head
+
+    def _execution_device(self) -> torch.device | None:
+        """accelerate leaves offloaded weights on the meta device, and its hooks bring them here."""
+        for module in self.modules():
+            hook = getattr(module, "_hf_hook", None)
+            if (device := getattr(hook, "execution_device", None)) is not None:
+                return torch.device(device)
+        return None
+
+    def _with_neftune(self, width: int) -> Any:
+        """What a forward call runs, on rows of this width."""
+        for module in self.modules():
+            if "neftune_noise_alpha" in vars(module):
+                return _EmbeddingInRows(self, module, width)
+        return self
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        super().__setattr__(name, value)
+        # peft assigns the first as it adapts the head, and the second when it has adapted all.
+        if name == "peft_config" or (name == "lm_head" and hasattr(value, "get_base_layer")):
+            self._untie_adapted()
+
+    def _untie_adapted(self) -> None:
+        """Merging an adapter into a weight that the head shares would change its other use too."""
+        head: Any = self.lm_head
+        head = head.get_base_layer() if hasattr(head, "get_base_layer") else head
+        weight = getattr(head, "weight", None)
+        owners = [x for x in self.modules() if getattr(x, "weight", False) is weight]
+        is_shared = any(isinstance(owner, nn.Embedding) for owner in owners)
+        if weight is not None and is_shared and any(hasattr(x, "merge") for x in owners):
+            head.weight = nn.Parameter(weight.detach().clone(), weight.requires_grad)

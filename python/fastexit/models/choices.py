@@ -1,0 +1,338 @@
+"""Multiple-choice questions. A prompt is read once for all its choices, and for all rounds."""
+
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+from functools import partial
+from operator import index as as_index
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.nn.functional import cross_entropy
+
+from fastexit._core.autocast import without_autocast, without_gradients
+from fastexit._core.results import pytree
+from fastexit._core.signals import Signals, present
+from fastexit.evaluation.recording import Recording
+from fastexit.looped.loop import Loop
+from fastexit.looped.observer import READOUT_SIGNALS, STATE_SIGNALS, Observer
+from fastexit.looped.prefix_tree import PrefixTree, shared_length
+from fastexit.looped.rules import RULES
+from fastexit.looped.stages import Model, State, like_state, tensors_of
+from fastexit.looped.unroll import Unroll
+from fastexit.models.head import read_out
+from fastexit.models.trajectory import Unrolling
+from fastexit.ops.sharding import is_dtensor
+
+BATCH_TOKENS = 2048
+"""A batch takes questions until they have added so many tokens to its first."""
+_REMEDY = "In float16, try bfloat16 or float32"
+
+Prompts = Sequence[Sequence[int]]
+Choices = Sequence[Sequence[Sequence[int]]]
+Question = tuple[list[int], list[list[int]]]
+
+
+@pytree
+@dataclass(frozen=True, eq=False)
+class Chosen:
+    """The result of `choose`."""
+
+    answer: Tensor
+    """[questions]: the likeliest choice at the exit round."""
+    index: Tensor
+    """[questions]: the round at which each one exited."""
+
+
+def _as_list(name: str, values: Any) -> list[Any]:
+    values = values.tolist() if hasattr(values, "tolist") else values
+    if not isinstance(values, Sequence) or isinstance(values, str | bytes):
+        raise TypeError(f"{name} must be a list, got {values!r:.60}")
+    return list(values)
+
+
+def _as_number(name: str, value: Any, limit: int) -> int:
+    try:
+        number = as_index(value)
+    except TypeError:
+        raise TypeError(f"{name} must be an int, got {value!r:.60}") from None
+    if isinstance(value, bool) or not 0 <= number < limit:
+        raise ValueError(f"{name} must be from 0 to {limit - 1}, got {value}")
+    return number
+
+
+def _as_ids(name: str, ids: Any, vocabulary: int) -> list[int]:
+    if not (ids := _as_list(f"{name}, as token ids,", ids)):
+        raise ValueError(f"{name} is empty, and must have at least one token")
+    each = f"each token of {name}"
+    return [_as_number(each, token, vocabulary) for token in ids]
+
+
+def _one_for_each(name: str, values: Any, count: int) -> list[Any]:
+    if len(values := _as_list(name, values)) != count:
+        raise ValueError(
+            f"{name} must have an entry for each of {count} prompts, got {len(values)}"
+        )
+    return list(values)
+
+
+def _as_questions(model: Model, prompts: Prompts, choices: Choices) -> list[Question]:
+    if not (prompts := _as_list("prompts", prompts)):
+        raise ValueError("prompts must have at least one question, got none")
+    questions, vocabulary = [], model.vocab_size
+    for number, own in enumerate(_one_for_each("choices", choices, len(prompts))):
+        name = f"question {number}"
+        prompt = _as_ids(f"the prompt of {name}", prompts[number], vocabulary)
+        own = _as_list(f"the choices of {name}", own)
+        if len(own) < 2:
+            raise ValueError(f"{name} must have at least two choices, got {len(own)}")
+        own = [_as_ids(f"choice {k} of {name}", ids, vocabulary) for k, ids in enumerate(own)]
+        length = len(prompt) + max(map(len, own)) - 1
+        if model.max_positions is not None and length > model.max_positions:
+            raise ValueError(
+                f"{name} needs {length} positions for its prompt and longest choice, and the "
+                f"model's max_positions is {model.max_positions}"
+            )
+        questions.append((prompt, own))
+    return questions
+
+
+def _in_batches(questions: Sequence[Question], label: str, progress: bool) -> Iterator[list[int]]:
+    """The questions' numbers, sorted by prompt so that equal few-shot examples are read once."""
+    from tqdm.auto import tqdm
+
+    order = sorted(range(len(questions)), key=questions.__getitem__)
+    batch: list[int] = []
+    tokens = 0
+    with tqdm(None, label, len(order), leave=False, disable=None if progress else True) as bar:
+        for number in order:
+            prompt, choices = questions[number]
+            if batch:
+                tokens += len(prompt) - shared_length(prompt, questions[batch[-1]][0])
+                tokens += sum(map(len, choices))
+            if tokens > BATCH_TOKENS:
+                yield batch
+                bar.update(len(batch))
+                batch, tokens = [], 0
+            batch.append(number)
+        if batch:
+            yield batch
+
+
+@contextmanager
+def _scoring(model: Any) -> Iterator[None]:
+    """Without gradients or dropout."""
+    if any(map(is_dtensor, model.parameters())):
+        raise TypeError(
+            "questions cannot be scored with sharded weights: save the model, and load it whole"
+        )
+    modes = {module: module.training for module in model.modules()}
+    try:
+        for module in modes:
+            module.training = False
+        with without_gradients():
+            yield
+    finally:
+        for module, was_training in modes.items():
+            module.training = was_training
+
+
+class _Packed:
+    """One batch. A choice's last token is predicted and never read, so it is not in the tree."""
+
+    def __init__(self, every: Sequence[Question], numbers: list[int], device: torch.device) -> None:
+        self.numbers, questions = numbers, [every[number] for number in numbers]
+        sequences = [prompt + one[:-1] for prompt, choices in questions for one in choices]
+        self.tree = PrefixTree(sequences, device)
+        self.shape = len(questions), max(len(choices) for _, choices in questions)
+        paths, scored, self._paths, prompt_ends = iter(self.tree.paths), [], [], []
+        for row, (prompt, choices) in enumerate(questions):
+            own = [next(paths) for _ in choices]
+            self._paths.append(torch.tensor([*set().union(*own)], device=device))
+            prompt_ends.append(own[0][len(prompt) - 1])
+            for column, (choice, path) in enumerate(zip(choices, own, strict=True)):
+                pairs = zip(path[len(prompt) - 1 :], choice, strict=True)
+                scored += [(reader, target, row, column) for reader, target in pairs]
+        self.prompt_ends = torch.tensor(prompt_ends, device=device)
+        # For each token of each choice: the packed token that predicts it, its id, and whose it is.
+        self.readers, self.targets, self.rows, self.columns = torch.tensor(scored, device=device).T
+
+    def tokens_of(self, wanted: Tensor) -> Tensor:
+        """The packed tokens, in order, that the questions of this mask read."""
+        return torch.cat([self._paths[row] for row in wanted.nonzero()[:, 0].tolist()]).unique()
+
+
+def _take(state: State, rows: Tensor) -> State:
+    return like_state(state, [x[rows] for x in tensors_of(state)])
+
+
+class _Run:
+    """The rounds of one batch. All tokens of a question leave together, so it changes no other."""
+
+    def __init__(self, model: Model, loop: Loop, packed: _Packed) -> None:
+        self._model, self._packed, self._round = model, packed, -1
+        self._shares_first = not loop.rule.stores_every_round
+        self._unroll = Unroll(
+            model, packed.tree, loop.rule if self._shares_first else RULES["skip"]
+        )
+        self._state: State = self._unroll.run("prelude", packed.tree.ids)
+        self._tokens = torch.arange(len(packed.tree.ids), device=model.device)
+        self.at_prompt_ends = _take(self._state, packed.prompt_ends)
+
+    def _select(self, wanted: Tensor) -> tuple[Tensor, State, Tensor | None]:
+        """The tokens of these questions, their state, and `running` for the unroll."""
+        tokens, state = self._packed.tokens_of(wanted), self._state
+        if len(tokens) < len(self._tokens):
+            state = _take(state, torch.searchsorted(self._tokens, tokens))
+        return tokens, state, tokens if len(tokens) < len(self._packed.tree.ids) else None
+
+    def advance(self, wanted: Tensor) -> None:
+        """Runs one more round of these questions, and drops the others for good."""
+        self._round += 1
+        self._tokens, state, running = self._select(wanted)
+        self._state = self._unroll.run("round", state, self._round, running)
+        places = torch.searchsorted(self._tokens, self._packed.prompt_ends.where(wanted, 0))
+        self.at_prompt_ends = _take(self._state, places)
+
+    @property
+    def must_read_out(self) -> bool:
+        """Later rounds of the coda read the keys and values of this one."""
+        return self._shares_first and self._round == 0
+
+    def scores(self, wanted: Tensor) -> Tensor:
+        """[questions, choices]: summed log-probabilities, and -inf in every other place."""
+        packed, (tokens, state, running) = self._packed, self._select(wanted)
+        hidden = self._unroll.run("coda", state, self._round, running)
+        kept = wanted[packed.rows]
+        hidden = hidden[torch.searchsorted(tokens, packed.readers[kept])]
+        losses = read_out(self._model.lm_head, hidden[:, None], packed.targets[kept]).loss
+        assert losses is not None
+        cells = packed.rows[kept], packed.columns[kept]
+        scores = losses.new_full(packed.shape, -torch.inf).index_put_(cells, losses.new_zeros(()))
+        scores.index_put_(cells, -losses[:, 0], accumulate=True)
+        if failed := scores.isnan().any(1).nonzero()[:, 0].tolist():
+            raise ValueError(
+                f"the model's logits are NaN at round {self._round + 1} of question "
+                f"{packed.numbers[failed[0]]}. {_REMEDY}"
+            )
+        return scores
+
+
+def _for_each_batch(
+    model: Model,
+    questions: Sequence[Question],
+    job: Callable[[_Packed], dict[str, Tensor]],
+    label: str,
+    progress: bool,
+) -> dict[str, Tensor]:
+    """Joins what `job` gives for each batch, one row a question, in the order of `questions`."""
+    parts, order = [], []
+    with _scoring(model):
+        for numbers in _in_batches(questions, label, progress):
+            parts.append(job(_Packed(questions, numbers, model.device)))
+            order += numbers
+    places = torch.tensor(order, device=model.device).argsort()
+    with without_autocast(places):
+        return {name: torch.cat([part[name] for part in parts])[places] for name in parts[0]}
+
+
+def _record_batch(model: Model, loop: Loop, answers: Tensor, packed: _Packed) -> dict[str, Tensor]:
+    observe, run = Observer(model, None, READOUT_SIGNALS | STATE_SIGNALS), _Run(model, loop, packed)
+    everyone, rounds, scores = torch.ones_like(packed.prompt_ends).bool(), [], None
+    for round_index in range(loop.rounds):
+        previous, earlier = tensors_of(run.at_prompt_ends)[0], scores
+        run.advance(everyone)
+        scores = run.scores(everyone)
+        signals = observe(run.at_prompt_ends, previous, scores, earlier, round_index == 0)
+        loss = cross_entropy(scores, answers[packed.numbers], reduction="none")
+        rounds.append(present(signals) | {"loss": loss})
+    with without_autocast(answers):
+        return {name: torch.stack([x[name] for x in rounds], 1) for name in rounds[0]}
+
+
+def record_choices(
+    model: Model,
+    loop: Loop,
+    prompts: Prompts,
+    choices: Choices,
+    answers: Sequence[int],
+    progress: bool,
+) -> Recording:
+    questions = _as_questions(model, prompts, choices)
+    counts = [len(own) for _, own in questions]
+    answers = [
+        _as_number(f"the answer of question {number}", answer, counts[number])
+        for number, answer in enumerate(_one_for_each("answers", answers, len(questions)))
+    ]
+    right, sizes = torch.tensor([answers, counts], device=model.device)
+    job = partial(_record_batch, model, loop, right)
+    found = _for_each_batch(model, questions, job, "recording questions", progress)
+    loss, correct = found.pop("loss"), found["answer"] == right[:, None]
+    return Recording(Signals(**found), correct, loss=loss, choices=sizes)
+
+
+def _choose_batch(model: Model, loop: Loop, packed: _Packed) -> dict[str, Tensor]:
+    policy, run, observe = loop.policy, _Run(model, loop, packed), Observer(model, loop.policy)
+    answer, index = torch.zeros_like(packed.prompt_ends), torch.zeros_like(packed.prompt_ends)
+    memory = None if policy is None else policy.start(len(index), index.device)
+    waiting, scores = torch.ones_like(index).bool(), None
+    for round_index in range(loop.rounds):
+        previous, earlier = tensors_of(run.at_prompt_ends)[0], scores
+        run.advance(waiting)
+        # A coda may be most of a round's work, so it runs only for the questions that need it.
+        scores = run.scores(waiting) if observe.needs_logits or run.must_read_out else None
+        exits = waiting & (round_index == loop.rounds - 1)
+        if policy is not None:
+            seen = scores if observe.needs_logits else None
+            signals = observe(run.at_prompt_ends, previous, seen, earlier, round_index == 0)
+            memory, stop = policy.step(memory, signals, round_index)
+            exits |= waiting & stop
+        if exits.any():
+            best = (run.scores(exits) if scores is None else scores).argmax(1)
+            answer, index = best.where(exits, answer), index.masked_fill(exits, round_index)
+            if not (waiting := waiting & ~exits).any():
+                break
+    return {"answer": answer, "index": index}
+
+
+def choose(model: Model, loop: Loop, prompts: Prompts, choices: Choices, progress: bool) -> Chosen:
+    if loop.policy is not None and not loop.policy.is_live:
+        raise TypeError(
+            f"{loop.policy!r} chooses in hindsight and cannot run live: give its decide the "
+            "signals of record_choices"
+        )
+    questions, job = _as_questions(model, prompts, choices), partial(_choose_batch, model, loop)
+    return Chosen(**_for_each_batch(model, questions, job, "answering questions", progress))
+
+
+def _continue_batch(model: Model, loop: Loop, packed: _Packed) -> dict[str, Tensor]:
+    unrolling = Unrolling(model, loop, packed.tree, None, False)
+    run, _ = unrolling.run(packed.tree.ids, only_loss=True)
+    hidden = run.states[packed.readers, run.index[packed.readers]]
+    read = read_out(model.lm_head, hidden[:, None], packed.targets)
+    assert read.loss is not None and read.signals.answer is not None
+    found = {"scores": -read.loss[:, 0], "misses": read.signals.answer[:, 0] != packed.targets}
+    sums, cells = read.loss.new_zeros(packed.shape), (packed.rows, packed.columns)
+    with without_autocast(sums):
+        return {k: sums.index_put(cells, x.to(sums), accumulate=True) for k, x in found.items()}
+
+
+def score_continuations(
+    model: Model, loop: Loop, pairs: Sequence[tuple[list[int], list[int]]], progress: bool
+) -> list[tuple[float, bool]]:
+    """Each continuation's log-probability after its context, and whether it is the greedy text.
+
+    Here each token exits on its own, as in decoding.
+    """
+    if not pairs:
+        return []
+    for number, (context, continuation) in enumerate(pairs):
+        _as_ids(f"request {number}", context + continuation, model.vocab_size)
+    questions = [(context, [continuation]) for context, continuation in pairs]
+    job = partial(_continue_batch, model, loop)
+    found = _for_each_batch(model, questions, job, "scoring", progress)
+    scores, is_greedy = found["scores"][:, 0], found["misses"][:, 0] == 0
+    if failed := scores.isnan().nonzero()[:, 0].tolist():
+        raise ValueError(f"the model's logits are NaN in request {failed[0]}. {_REMEDY}")
+    return list(zip(scores.tolist(), is_greedy.tolist(), strict=True))
