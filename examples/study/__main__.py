@@ -22,6 +22,7 @@ from examples.study.observing import (
     observed_step,
     record,
 )
+from examples.study.slots import train_in_slots
 from examples.study.tasks import TASKS, Batch
 from examples.study.training import train
 
@@ -34,7 +35,7 @@ def parse_options(arguments: list[str] | None) -> argparse.Namespace:
     parser.add_argument("--task", choices=TASKS, default="parity")
     parser.add_argument("--objective", choices=OBJECTIVES, default="ouro")
     parser.add_argument("--seed", type=int, default=0)
-    parser.add_argument("--steps", type=int, help="default: the task's own")
+    parser.add_argument("--steps", type=int, help="batches to train on; default: the task's own")
     parser.add_argument("--rows", type=int, default=3000, help="for validation, and for test")
     parser.add_argument("--drop", type=float, default=0.003, help="accuracy that a policy may lose")
     parser.add_argument("--weights", type=Path, help="a saved model, in place of the first stage")
@@ -55,10 +56,13 @@ def trained_model(options: argparse.Namespace) -> LoopedModel:
     if options.weights:
         load_model(model, options.weights)
     else:
-        print(f"Training on {options.task} with the {options.objective} objective, {steps} steps.")
-        start = process_time()
-        train(model, task, objective.loss, steps, options.seed)
-        print(f"That took {process_time() - start:.0f} s of CPU time.")
+        print(
+            f"Training on {options.task} with the {options.objective} objective, {steps} batches."
+        )
+        if objective.loss:
+            train(model, task, objective.loss, steps, options.seed)
+        else:
+            train_in_slots(model, task, steps, options.seed, objective.halts_in_training)
     if objective.gate_loss:
         train(model, task, objective.gate_loss, max(steps // 2, 1), options.seed)
     return model.eval()
@@ -98,13 +102,20 @@ def main(arguments: list[str] | None = None) -> None:
     task, objective = TASKS[options.task], OBJECTIVES[options.objective]
     folder = options.output / f"{options.task}-{options.objective}-{options.seed}"
     folder.mkdir(parents=True, exist_ok=True)
+    start = process_time()
     model = trained_model(options)
+    training_seconds = process_time() - start
+    print(f"That took {training_seconds:.0f} s of CPU time.")
     save_model(model, str(folder / "model.safetensors"))
 
     # Every choice is made here, before a test row exists.
     validation = record(model, task.rounds, held_out(task.sample, options.rows, VALIDATION_SEED))
     kinds = dict.fromkeys([policies.FixedDepth, objective.kind, *LABEL_FREE])
     frozen = freeze(kinds, validation, options.drop)
+    if not objective.loss:
+        # A model that halts in training rarely learns to keep an answer once it has it. No fixed
+        # depth is then a fair standard, so its gate takes the most accurate threshold.
+        frozen[1] = fx.calibrate(objective.kind, validation)
     fixed = frozen[0]
     frozen[1].save(folder / "policy.json")
     policy = policies.load(folder / "policy.json")
@@ -138,6 +149,7 @@ def main(arguments: list[str] | None = None) -> None:
         "deep": deep.to_dict(),
         "longer": longer and longer.to_dict(),
         "live": live,
+        "training_seconds": None if options.weights else training_seconds,
     }
     (folder / "findings.json").write_text(json.dumps(findings))
     save_plots(policy, frozen, test, folder / "plots.png")

@@ -80,13 +80,15 @@ def progressive(model: LoopedModel, batch: Batch, rounds: int) -> Tensor:
 
 @dataclass(frozen=True)
 class Objective:
-    loss: Loss
+    loss: Loss | None
+    """None trains one round for each optimizer step, as slots.py does."""
     kind: type[policies.Policy] = policies.CdfThreshold
     """The class of policy to calibrate and deploy."""
     as_published: tuple[policies.Policy, ...] = ()
     """The method's own rules, with nothing calibrated."""
     gate_loss: Loss | None = None
     """A second stage of training."""
+    halts_in_training: bool = False
 
 
 OBJECTIVES = {
@@ -96,4 +98,6 @@ OBJECTIVES = {
     "pondernet": Objective(pondernet, as_published=(policies.Sampled(),)),
     "reinforce": Objective(reinforce, as_published=(policies.MostLikelyExit(),)),
     "progressive": Objective(progressive, policies.EntropyBelow, (policies.MostConfident(),)),
+    "trm": Objective(None, policies.GateAbove, (policies.GateAbove(),), halts_in_training=True),
+    "trm-every-round": Objective(None, policies.GateAbove, (policies.GateAbove(),)),
 }

@@ -64,6 +64,14 @@ def depth_table(groups: dict[tuple[str, str], list[dict]]) -> str:
     return markdown(lines)
 
 
+def time_table(groups: dict[tuple[str, str], list[dict]]) -> str:
+    lines = [["task", "objective", "CPU time of training, s"]]
+    for names, runs in groups.items():
+        if seconds := [run["training_seconds"] for run in runs if run.get("training_seconds")]:
+            lines.append([*names, spread(seconds, 1)])
+    return markdown(lines)
+
+
 def length_table(runs: list[dict]) -> str:
     """The frozen policy beside the oracle, on the lengths of training and beyond them."""
     lines = [["length", "policy, %", "oracle, %", "trained depth, %", "policy's rounds"]]
@@ -94,7 +102,7 @@ def summarize(folder: Path) -> str:
     groups = defaultdict(list)
     for run in sorted(runs, key=lambda run: (run["task"], [*OBJECTIVES].index(run["objective"]))):
         groups[run["task"], run["objective"]].append(run)
-    parts = [objective_table(groups), depth_table(groups)]
+    parts = [objective_table(groups), depth_table(groups), time_table(groups)]
     for (task, objective), found in groups.items():
         parts.append(f"{task}, {objective}, {len(found)} seeds\n\n{policy_table(found)}")
         if found[0].get("longer"):

@@ -23,6 +23,7 @@ from fastexit.runtime import (
     stream_adaptive,
     time_policy,
 )
+from fastexit.runtime.slots import TrainingSlots
 
 __version__ = build_info().version
 
@@ -44,6 +45,7 @@ __all__ = [
     "Signals",
     "StateChange",
     "TokenChoiceRouter",
+    "TrainingSlots",
     "act",
     "build_info",
     "calibrate",

@@ -12,8 +12,10 @@ from examples.study import __main__ as single
 from examples.study.distributed import study
 from examples.study.model import LoopedModel
 from examples.study.objectives import OBJECTIVES
+from examples.study.observing import is_right, record
+from examples.study.slots import train_in_slots
 from examples.study.summary import length_table, summarize
-from examples.study.tasks import PADDING, RESET, TASKS
+from examples.study.tasks import PADDING, RESET, TASKS, Batch, sample_parity
 from examples.study.training import train
 from tests.ranks import run_on_ranks
 
@@ -37,7 +39,7 @@ def test_unique_set_targets(name, lengths):
         assert targets == distinct + [PADDING] * (len(tokens) - len(distinct))
 
 
-@pytest.mark.parametrize("name", OBJECTIVES)
+@pytest.mark.parametrize("name", [name for name, x in OBJECTIVES.items() if x.loss])
 def test_each_objective_learns(name):
     task = replace(TASKS["unique-set"], rounds=3, batch_rows=16)
     model, batch, objective = LoopedModel(task), task.sample(200, None), OBJECTIVES[name]
@@ -49,6 +51,24 @@ def test_each_objective_learns(name):
     changed = {k.split(".")[0] for k, x in model.state_dict().items() if not x.equal(before[k])}
     body = {"embedding", "block", "readout"}
     assert changed == {"ouro-gate": {"gate"}, "progressive": body}.get(name, body | {"gate"})
+
+
+def test_a_halt_head_saves_rounds_in_training_and_then_at_evaluation():
+    def sample(rows, generator):
+        tokens, targets, period = sample_parity(rows, generator)
+        return Batch(tokens[:, :5], targets[:, :5], period)
+
+    task = replace(TASKS["parity"], sample=sample, rounds=4)
+    model, data, rows_run = LoopedModel(task), sample(200, None), []
+    model.block.register_forward_hook(lambda _, __, hidden: rows_run.append(len(hidden)))
+    train_in_slots(model, task, 150, 0, halts=True)
+    assert sum(rows_run) < 0.75 * 150 * task.batch_rows * task.rounds
+    recording = record(model, task.rounds, data)
+    policy = fx.calibrate(fx.policies.GateAbove, recording, max_mean_rounds=3)
+    with torch.no_grad():
+        run = fx.run_adaptive(model.step, model.start(data.tokens), policy, task.rounds)
+    assert run.index.equal(policy.decide(recording.signals)) and run.index.float().mean() <= 2
+    assert is_right(model, run.state.hidden, data).float().mean() > 0.9
 
 
 def test_the_policy_that_runs_live_is_the_one_that_was_scored(tmp_path):

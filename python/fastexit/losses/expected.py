@@ -43,6 +43,9 @@ def expected_loss(
     With q the exit mass and t = 1, 2, ... the round, a row's loss is
     sum(q * (losses + round_cost * t)) - exit_entropy_weight * H(q) + prior_weight * KL(q || prior).
 
+    It compares a row's rounds, so one round alone gives the gate no gradient. To train one round
+    for each optimizer step, use `halt_loss`.
+
     Args:
         losses: The task loss of each round, shaped as the gates. In a round without mass, a loss
             that is not finite counts as 0.

@@ -88,6 +88,9 @@ def gate_loss(
     - "next_round": L[t] - L[t + 1]. The last round has no label.
     - "any_later_round": L[t] - min(L[t + 1:]). The last round has no label.
 
+    So one round alone gives the gate no gradient. To train one round for each optimizer step, use
+    `halt_loss`.
+
     With the defaults, the target is never below 0.438. Compiled code takes a probability out of
     range as NaN. The other arguments are those of `expected_loss`.
 

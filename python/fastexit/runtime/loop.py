@@ -10,7 +10,7 @@ import torch.distributed as dist
 from fastexit._core.checks import as_float
 from fastexit._core.compiling import one_graph_per_round
 from fastexit._core.torch_internals import explain_graph_break
-from fastexit.runtime.arguments import Shapes, as_rounds, as_sizes, fitting_size
+from fastexit.runtime.arguments import Shapes, as_rounds, as_sizes, check_group, fitting_size
 from fastexit.runtime.batch import Batch
 from fastexit.runtime.layout import Layout, count_rows
 from fastexit.runtime.masked import refuse_export, run_masked
@@ -68,8 +68,7 @@ def run_adaptive(
         raise ValueError(f"max_idle must be in [0, 1], got {max_idle}")
     rows, device = count_rows("state", Layout("state", state).tensors(state))
     rounds.state, rounds.memory = state, rounds.policy.start(rows, device)
-    if group is not None and not isinstance(group, dist.ProcessGroup):
-        raise TypeError(f"group must be a process group, got {type(group).__name__}")
+    check_group(group)
     if shapes == "masked":
         with one_graph_per_round(max_rounds):
             return run_masked(rounds, rows, device, max_rounds)

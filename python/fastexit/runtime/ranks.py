@@ -12,6 +12,15 @@ from torch.utils.hooks import RemovableHandle
 from fastexit._core.torch_internals import process_groups, sharded_modules
 
 
+def any_rank(groups: list["dist.ProcessGroup"], own: bool, device: torch.device) -> bool:
+    if not groups:
+        return own
+    flag = torch.full((), int(own), device=device)
+    for group in groups:
+        dist.all_reduce(flag, dist.ReduceOp.MAX, group)
+    return bool(flag)
+
+
 class Ranks:
     """The ranks that loop with this one: those of `group`, or else those that share a module which
     `step` has called inside this context.
@@ -45,9 +54,4 @@ class Ranks:
 
     def any(self, own: bool, device: torch.device) -> bool:
         """Whether `own` is true on any of the ranks."""
-        if not self.groups:
-            return own
-        flag = torch.full((), int(own), device=device)
-        for group in self.groups:
-            dist.all_reduce(flag, dist.ReduceOp.MAX, group)
-        return bool(flag)
+        return any_rank(self.groups, own, device)
