@@ -1,4 +1,5 @@
-"""Trains a byte-level looped language model on Python's own help text, then decodes with it.
+"""Trains a byte-level looped language model on Python's own help text, calibrates a stopping
+policy, tests it on held-out text, and decodes with it.
 
 python examples/byte_model.py                          # under two minutes on one core
 python examples/byte_model.py --steps 5000 --save lm   # a better model, kept in the folder lm
@@ -14,9 +15,10 @@ from fastexit.models import DecoderConfig, LoopedDecoder
 from tqdm import trange
 
 CONFIG = DecoderConfig(vocab_size=256, hidden_size=96, mlp_size=256, layers=2, heads=3, rounds=4)
-STEPS, BATCH, WINDOW, HELD_OUT_BYTES = 500, 8, 128, 16384
+STEPS, BATCH, WINDOW = 400, 8, 128
+VALIDATION_BYTES, HELD_OUT_BYTES = 16384, 16384
 PROMPT, NEW_BYTES = "The return value of ", 100
-POLICY = fx.policies.CdfThreshold(0.5)
+MAX_LOSS_INCREASE = 0.01  # In nats a byte, which is 1% of perplexity.
 
 
 def as_ids(text: str) -> torch.Tensor:
@@ -33,9 +35,14 @@ def help_text() -> torch.Tensor:
     return as_ids("\n".join(dict.fromkeys(" ".join(part.split()) for part in paragraphs)))
 
 
+def split_text() -> tuple[torch.Tensor, ...]:
+    """Token ids to train on, to calibrate on, and to test on."""
+    text = help_text()
+    return text.tensor_split([-VALIDATION_BYTES - HELD_OUT_BYTES, -HELD_OUT_BYTES])
+
+
 def held_out_text() -> torch.Tensor:
-    """The bytes that `train` never sees, as token ids."""
-    return help_text()[-HELD_OUT_BYTES:]
+    return split_text()[2]
 
 
 def train(steps: int = STEPS, device: str = "cpu", seed: int = 0) -> LoopedDecoder:
@@ -43,7 +50,8 @@ def train(steps: int = STEPS, device: str = "cpu", seed: int = 0) -> LoopedDecod
     model = LoopedDecoder(CONFIG).to(device)
     # Without the entropy term the gate settles on one round, and the others learn nothing.
     model.objective = {"exit_entropy_weight": 0.05}
-    windows = help_text()[:-HELD_OUT_BYTES].to(device).unfold(0, WINDOW, 1)
+    model.cache_rule = "copy_exit"  # A byte that exits runs no more rounds.
+    windows = split_text()[0].to(device).unfold(0, WINDOW, 1)
     optimizer = torch.optim.AdamW(model.parameters(), 3e-3, betas=(0.9, 0.95), fused=True)
     schedule = torch.optim.lr_scheduler.LambdaLR(
         optimizer, lambda step: min((step + 1) / 30, 1, 3 * (1 - step / steps))
@@ -65,18 +73,28 @@ def bits_by_round(found: fx.models.Trajectory) -> str:
     return " ".join(f"{value:.2f}" for value in bits.tolist())
 
 
-@torch.no_grad()
-def show_held_out(model: LoopedDecoder) -> None:
-    ids = held_out_text().view(-1, WINDOW).to(model.device)
-    print(f"held-out bits a byte by round: {bits_by_round(model(ids, labels=ids))}")
+def calibrate_and_test(model: LoopedDecoder) -> fx.policies.Policy:
+    validation, test = (text.view(-1, WINDOW).to(model.device) for text in split_text()[1:])
+    policy = fx.calibrate(
+        fx.policies.CdfThreshold,
+        lambda policy: model.record(validation, policy=policy),
+        max_loss_increase=MAX_LOSS_INCREASE,
+    )
+    full = fx.evaluate(fx.policies.FixedDepth(model.rounds), model.record(test))
+    early = fx.evaluate(policy, model.record(test, policy=policy))
+    print(f"calibrated on validation text: {policy}")
+    print(f"held-out loss in nats a byte: {full.loss:.4f} at full depth, {early.loss:.4f} with it")
+    print(f"increase: {early.loss - full.loss:+.4f}, limit: {MAX_LOSS_INCREASE:+.4f}")
+    print(f"mean rounds: {early.mean_rounds:.2f} of {model.rounds}")
+    return policy
 
 
-def show_decoding(model: LoopedDecoder) -> None:
+def show_decoding(model: LoopedDecoder, policy: fx.policies.Policy) -> None:
     prompt = as_ids(PROMPT)[None].to(model.device)
     ways = {
         "every round in turn": {"speculate": False},
-        "rounds overlapped, the same bytes": {"speculate": True},
-        "early exit, other bytes": {"speculate": True, "policy": POLICY},
+        "with speculation, the same bytes": {},
+        "with the policy too": {"policy": policy},
     }
     for name, options in ways.items():
         generator = torch.Generator(model.device).manual_seed(0)
@@ -99,8 +117,8 @@ def main(arguments: list[str] | None = None) -> None:
     model = train(options.steps, options.device)
     if options.save:
         model.save_pretrained(options.save)
-    show_held_out(model)
-    show_decoding(model)
+    show_decoding(model, calibrate_and_test(model))
+    print(f"\n{fx.build_info()}")
 
 
 if __name__ == "__main__":

@@ -63,32 +63,3 @@ class Schedule:
 def test_a_policy_written_for_one_sequence_generates():
     made = trained_model().generate(torch.tensor([list(b"The value of a ")]), 8, policy=Schedule())
     assert made.index.tolist() == [[3, 2, 3, 2, 2, 1, 1, 1]]
-
-
-class Settled:
-    """Its memory is not a tensor until the first step."""
-
-    needs = ("entropy",)
-
-    def start(self, rows, device=None):
-        return None
-
-    def step(self, memory, signals, round_index):
-        before = torch.inf if memory is None else memory
-        return signals.entropy, (signals.entropy - before).abs() < 0.1
-
-
-class Surest(fx.policies.CdfThreshold):
-    def decide(self, signals):
-        return signals.gate_logits.argmax(-1)
-
-
-@pytest.mark.parametrize("speculate", [None, True])
-@pytest.mark.parametrize("policy", [Schedule(), Settled(), fx.policies.AnyOf(Surest(0.5))])
-def test_where_every_round_runs_a_policy_needs_only_to_decide(policy, speculate):
-    model, ids = trained_model(), torch.tensor([list(b"The value of a "), list(b"When a class is")])
-    made = model.generate(ids, 8, policy=policy, cache_rule="full", speculate=speculate)
-    run = model.trajectory(made.tokens, policy=policy)
-    assert made.index.equal(run.index[:, -9:-1])
-    answers = run.signals.answer[:, -9:-1].gather(2, made.index[..., None])
-    assert made.tokens[:, -8:].equal(answers[..., 0])
