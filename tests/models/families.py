@@ -1,11 +1,13 @@
 """The models that tests/engine/test_every_model.py runs. Each is small, in float64 and in eval."""
 
+from functools import partial
+
 import fastexit as fx
 import torch
-from fastexit.models import LoopedDecoder
 from torch import nn
 
 from tests.models.by_hand import TINY, tiny_model, trained_model
+from tests.models.hf_models import hf_model
 
 
 class Block(nn.Module):
@@ -63,15 +65,21 @@ def sandwich(device="cpu", **options):
         return Sandwich(**options).to(device, torch.float64).eval()
 
 
-def nanbeige(device="cpu"):
-    folder = TINY.with_name("nanbeige-tiny")
-    return LoopedDecoder.from_pretrained(folder, dtype=torch.float64, device=device)
+def checkpoint(name, device="cpu"):
+    folder = TINY.with_name(f"{name}-tiny")
+    return fx.models.from_pretrained(folder, dtype=torch.float64, device=device)
+
+
+def looped_qwen(device="cpu"):
+    return fx.models.loop_layers(hf_model("qwen2").to(device), range(1, 3), rounds=3, gate=True)
 
 
 # Each has a vocabulary of at least 64, and draws nothing from ctx.rand.
 FAMILIES = {
     "ouro": tiny_model,
     "trained": trained_model,
-    "nanbeige": nanbeige,
+    "nanbeige": partial(checkpoint, "nanbeige"),
+    "huginn": partial(checkpoint, "huginn"),
+    "loop_layers": looped_qwen,
     "sandwich": sandwich,
 }

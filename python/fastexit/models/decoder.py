@@ -4,13 +4,12 @@ from torch import Tensor, nn
 
 from fastexit._core.signals import Signals
 from fastexit.looped.context import Context
-from fastexit.models.base import LoopedModel
 from fastexit.models.config import DecoderConfig
 from fastexit.models.layers import Stack, rotary
 from fastexit.models.pretrained import Pretrained
 
 
-class LoopedDecoder(Pretrained, LoopedModel):
+class LoopedDecoder(Pretrained):
     """A Llama-style decoder whose layers run for several rounds, with an exit gate after each.
 
     A Nanbeige model has no gate.
@@ -32,8 +31,7 @@ class LoopedDecoder(Pretrained, LoopedModel):
     _no_split_modules = ("Layer",)  # What transformers' FSDP gathers one at a time.
 
     def __init__(self, config: DecoderConfig) -> None:
-        self.config = self.as_config(config)
-        super().__init__(config.rounds, max_positions=config.max_positions)
+        super().__init__(config)
         self.model = Stack(config)
         self.lm_head = nn.Linear(config.hidden_size, config.vocab_size, bias=False)
         for module in self.modules():

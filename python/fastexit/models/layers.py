@@ -17,6 +17,13 @@ class Rotary(NamedTuple):
     cos: Tensor
     signed_sin: Tensor
 
+    @classmethod
+    def at(cls, positions: Tensor, frequencies: Tensor, dtype: torch.dtype) -> "Rotary":
+        angles = positions[:, None, None] * frequencies
+        cos, sin = angles.cos(), angles.sin()
+        # Joined while they are wide: under one half type, autocast's `cat` refuses the other.
+        return cls(*(torch.cat(halves, -1).to(dtype) for halves in ([cos, cos], [-sin, sin])))
+
     def rotate(self, heads: Tensor) -> Tensor:
         rotated = heads * self.cos + heads.roll(heads.shape[-1] // 2, -1) * self.signed_sin
         return rotated.to(heads.dtype)
@@ -25,10 +32,7 @@ class Rotary(NamedTuple):
 def rotary(config: DecoderConfig, positions: Tensor, like: Tensor) -> Rotary:
     steps = torch.arange(0, config.head_dim, 2, dtype=result_dtype(like.dtype), device=like.device)
     frequencies = 1.0 / config.rope_theta ** (steps / config.head_dim)
-    angles = positions[:, None, None] * frequencies
-    cos, sin = angles.cos(), angles.sin()
-    # Joined while they are wide: under one half type, autocast's `cat` refuses the other.
-    return Rotary(*(torch.cat(halves, -1).to(like.dtype) for halves in ([cos, cos], [-sin, sin])))
+    return Rotary.at(positions, frequencies, like.dtype)
 
 
 class Attention(nn.Module):
@@ -68,9 +72,6 @@ class Mlp(nn.Module):
 
 
 class Norm(nn.RMSNorm):
-    def __init__(self, config: DecoderConfig) -> None:
-        super().__init__(config.hidden_size, config.norm_eps)
-
     def forward(self, x: Tensor) -> Tensor:
         # Under autocast a sublayer's output is narrower than the weight, and would not be fused.
         # CUDA's autocast also widens the result, and the states must keep the embedding's dtype.
@@ -85,10 +86,11 @@ class Layer(nn.Module):
     def __init__(self, config: DecoderConfig) -> None:
         super().__init__()
         self.self_attn, self.mlp = Attention(config), Mlp(config)
+        norm = config.hidden_size, config.norm_eps
         second = Norm if config.model_type == "ouro" else nn.Identity
-        self.input_layernorm, self.input_layernorm_2 = Norm(config), second(config)
-        self.post_attention_layernorm = Norm(config)
-        self.post_attention_layernorm_2 = second(config)
+        self.input_layernorm, self.input_layernorm_2 = Norm(*norm), second(*norm)
+        self.post_attention_layernorm = Norm(*norm)
+        self.post_attention_layernorm_2 = second(*norm)
 
     def forward(self, hidden: Tensor, positions: Rotary, number: int, ctx: Context) -> Tensor:
         """`number` is its place in the round. It keeps none, so it can be moved or shared."""
@@ -106,7 +108,7 @@ class Stack(nn.Module):
         super().__init__()
         self.embed_tokens = nn.Embedding(config.vocab_size, config.hidden_size)
         self.layers = nn.ModuleList(Layer(config) for _ in range(config.layers))
-        self.norm = Norm(config)
+        self.norm = Norm(config.hidden_size, config.norm_eps)
         self.early_exit_gate = nn.Linear(config.hidden_size, 1) if config.has_gate else None
         self.skip_loop_final_norm = config.skip_loop_final_norm
 

@@ -14,11 +14,11 @@ from torch import Tensor, nn
 from fastexit._core.files import AnyPath, as_path
 from fastexit.looped.rules import as_rule
 from fastexit.models import checkpoint, defaults, weights
+from fastexit.models.base import LoopedModel
 from fastexit.models.checkpoint import CONFIG, EMBEDDED, GENERATION, Settings
 from fastexit.models.config import Config
 from fastexit.models.defaults import CACHE_RULE, END, OBJECTIVE, POLICY
 from fastexit.models.objective import check_objective, from_json, to_json
-from fastexit.policies import Policy
 from fastexit.runtime.arguments import check_float_dtype
 
 Model = TypeVar("Model", bound="Pretrained")
@@ -63,8 +63,8 @@ def _after_load(model: "Pretrained", _: object) -> None:
     weights.share_again(vars(model).pop("_shared"))
 
 
-class Pretrained(nn.Module):
-    """A mixin for a `LoopedModel` that its `config` describes. It goes first among the bases."""
+class Pretrained(LoopedModel):
+    """A model that its `config` describes, so that it can be saved and built again."""
 
     config_class: ClassVar[type[Config]]
     embedding_name: ClassVar[str]
@@ -73,27 +73,23 @@ class Pretrained(nn.Module):
     """What a checkpoint may store that the model computes for itself."""
 
     lm_head: Any
-    objective: dict[str, Any]
-    cache_rule: Any = "full"
-    default_policy: Policy | None = None
-
     fastexit_settings = None  # FSDP looks up each name of a state dict on the model.
-    _config: Any = None
     _shared: weights.Sharers
+    _generation_settings: dict[str, Any]
+    _end_tokens_now: list[int]
+    _end_tokens_of_config: list[int]
 
-    def __init__(self, *args: Any, **kwargs: Any) -> None:
-        super().__init__(*args, **kwargs)
-        self._end_tokens_now: list[int] = []
-        self._end_tokens_of_config: list[int] = []
-        self._generation_settings: dict[str, Any] = {}
-        if self._config is not None:
-            self.default_policy = defaults.exit_policy(self._config.other_settings, self._config)
+    def __init__(self, config: Config) -> None:
+        self._config: Any = self._as_config(config)
+        super().__init__(config.rounds, max_positions=config.max_positions)
+        self.default_policy = defaults.exit_policy(config.other_settings, config)
+        self._adopt_generation_settings({})
         self.register_state_dict_post_hook(_complete_state)  # type: ignore[no-untyped-call]
         self.register_load_state_dict_pre_hook(_before_load)  # type: ignore[no-untyped-call]
         self.register_load_state_dict_post_hook(_after_load)  # type: ignore[no-untyped-call]
 
     @classmethod
-    def as_config(cls, config: object) -> Any:
+    def _as_config(cls, config: object) -> Any:
         if not isinstance(config, cls.config_class):
             raise TypeError(
                 f"config must be a {cls.config_class.__name__}, got {type(config).__name__}"
@@ -107,9 +103,9 @@ class Pretrained(nn.Module):
 
     @config.setter
     def config(self, config: Config) -> None:
-        old, self._config = self._config, self.as_config(config)
+        old, self._config = self._config, self._as_config(config)
         policy = defaults.exit_policy(config.other_settings, config)
-        if old is None or policy != defaults.exit_policy(old.other_settings, old):
+        if policy != defaults.exit_policy(old.other_settings, old):
             self.default_policy = policy
 
     # The config holds these two, so that what runs is what is saved.
@@ -135,7 +131,7 @@ class Pretrained(nn.Module):
     @property
     def eos_token_id(self) -> list[int]:
         """The tokens that end a text. It follows an assignment to the config, as Trainer makes."""
-        assigned = defaults.end_tokens(getattr(self._config, END, None))
+        assigned = defaults.end_tokens(self._config.eos_token_id)
         if assigned != self._end_tokens_of_config:
             has_others = self._end_tokens_now != self._end_tokens_of_config
             keeps = has_others or self._generation_settings.get(END) is not None
@@ -147,7 +143,7 @@ class Pretrained(nn.Module):
     @eos_token_id.setter
     def eos_token_id(self, tokens: object) -> None:
         self._end_tokens_now = defaults.end_tokens(tokens)
-        self._end_tokens_of_config = defaults.end_tokens(getattr(self._config, END, None))
+        self._end_tokens_of_config = defaults.end_tokens(self._config.eos_token_id)
 
     def _is_tied(self) -> bool:
         """By the weights themselves, which may have been untied since the config was made."""
@@ -162,7 +158,7 @@ class Pretrained(nn.Module):
     def _apply(self: Model, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Model:
         """`to_empty` and `to("meta")` give each owner of a parameter a new one."""
         shared = weights.find_shared(self)
-        super()._apply(fn, recurse)  # type: ignore[no-untyped-call]
+        super()._apply(fn, recurse)
         weights.share_again(shared)
         return self
 
@@ -269,7 +265,7 @@ def load(
     check_float_dtype(dtype)
     if config is not None:
         kind = choose_class(config.to_dict() if isinstance(config, Config) else {})
-        kind.as_config(config)
+        kind._as_config(config)
     folder = checkpoint.find_folder(source, revision, with_weights=False)
     if folder != as_path(source):  # On the hub: refuse what cannot run before the weights come.
         if config is None and (saved := checkpoint.read_settings(folder).get(CONFIG)) is not None:

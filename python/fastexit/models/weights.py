@@ -44,8 +44,8 @@ def fill_in_tied(weights: dict[str, Tensor], embedding: str) -> None:
         weights[embedding] = shared
         if not _are_same(weights.setdefault(READOUT, shared), shared):
             raise ValueError(
-                f"tie_word_embeddings is set, but {READOUT} is not the embedding. To keep both, "
-                "set it to false"
+                f"the config ties {READOUT} to the embedding, but they differ. To keep both, set "
+                "its tie_word_embeddings (or tie_embeddings) to false"
             )
 
 
@@ -82,12 +82,8 @@ def check_weights(
             )
 
 
-def has_other_forward(module: nn.Module) -> bool:
-    """Than its class's, compiled or not. Removing accelerate's hook assigns that one back."""
-    return _is_other_forward(module, vars(module).get("forward"))
-
-
 def _is_other_forward(module: nn.Module, forward: object) -> bool:
+    """Than its class's, compiled or not. Removing accelerate's hook assigns that one back."""
     forward = getattr(forward, "_torchdynamo_orig_callable", forward)
     return forward is not None and forward != MethodType(type(module).forward, module)
 
