@@ -1,8 +1,9 @@
-"""Whole calls of `generate`, on the example's trained model padded to Ouro-1.4B's layer shape.
+"""Whole jobs of the engine, on trained models padded to Ouro-1.4B's layer shape, and on SmolLM2.
 
-Batch 1 has all 24 layers. The other jobs have 2 on a CPU, where a pass is no less bound by memory.
+On a CPU the padded decoder has 2 layers, where a pass is no less bound by memory than with 24.
 """
 
+import random
 from functools import partial
 from math import inf, log
 from time import perf_counter
@@ -10,13 +11,15 @@ from time import perf_counter
 import fastexit as fx
 import pytest
 import torch
+from torch import nn
 
+from benchmarks.memory import peak_bytes
+from benchmarks.own_models import PlainLayers, padded_deep_loop
 from benchmarks.padded import OURO_1_4B, held_out_prompts, padded, trained
 from benchmarks.peers.looping import generate_at_full_depth
 from benchmarks.turns import time_in_turns
 
-PROMPT, TEMPERATURE = 16, 0.8
-FULL = {"policy": fx.policies.CdfThreshold(0.5), "cache_rule": "full"}
+PROMPT, TEMPERATURE = 16, 0.7
 STAY = 0.5437  # 1 + STAY + STAY² + STAY³ = 2
 
 
@@ -35,7 +38,7 @@ class Call:
     """One contender. As its own streamer, it notes when the first token comes."""
 
     def __init__(self, model, ids, new, **options):
-        self.first_token, self._model = inf, model
+        self.first_token = inf
         self._generate = partial(model.generate, ids, new, streamer=self, **options)
 
     def __call__(self):
@@ -50,159 +53,139 @@ class Call:
     def end(self):
         pass
 
-
-def decoding_job(found, calls, ours, peers):
-    """`peers` maps a column to the call that it shows."""
-    batch, new = calls[ours].made.index.shape
-    figures = {
-        "batch": batch,
-        "new_tokens": new,
-        "passes": calls[ours].made.passes,
-        "prefill": found["prefill"]["seconds"],
-        "first_token": float(f"{calls[ours].first_token:.4g}"),
-    }
-    return {"fastexit": found[ours] | figures} | {name: found[key] for name, key in peers.items()}
+    def figures(self):
+        return {
+            "batch": len(self.made.index),
+            "new_tokens": int((self.made.index >= 0).sum(1).max()),
+            "passes": self.made.passes,
+            "first_token": float(f"{self.first_token:.4g}"),
+        }
 
 
-@pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
-def test_one_sequence(benchmark, device, dtype):
-    """Without overlap, every job here runs all four rounds, so one timing of that serves."""
-    if device != "cpu" and dtype == "float32":
-        pytest.skip("a GPU serves this model in bfloat16")
-    model = model_for(device, OURO_1_4B.layers, getattr(torch, dtype))
-    ids, new = held_out_prompts(1, PROMPT).to(device), 64
-    jobs = {
-        "greedy": {},
-        "sampled": {"temperature": TEMPERATURE},
-        "greedy, threshold under full": FULL,
-    }
-    calls = {name: Call(model, ids, new, **options) for name, options in jobs.items()}
-    calls["in turn"] = Call(model, ids, new, speculate=False)
-    calls["plain"] = partial(generate_at_full_depth, model, ids, new)
-    calls["prefill"] = Call(model, ids, 1)
-    found = time_in_turns(benchmark, device, calls, 1 if device == "cpu" else 3)
-    if device == "cpu":  # Elsewhere a product's rounding may depend on its rows.
-        assert calls["greedy"].made.tokens.equal(calls["in turn"].made.tokens)
-    peers = {"plain loop": "plain", "speculate=False": "in turn"}
-    benchmark.extra_info["jobs"] = {
-        f"one sequence | {dtype}, {name}": decoding_job(found, calls, name, peers) for name in jobs
-    }
+def time_job(benchmark, device, job, calls, turns):
+    found = time_in_turns(benchmark, device, calls, turns)
+    if isinstance(calls["fastexit"], Call):
+        found["fastexit"] |= calls["fastexit"].figures()
+    benchmark.extra_info["jobs"] = {job: found}
+    return found
+
+
+def with_and_without_drafts(model, ids, new, **options):
+    ways = {"fastexit": None, "speculate=False": False}
+    return {name: Call(model, ids, new, speculate=x, **options) for name, x in ways.items()}
 
 
 @pytest.mark.parametrize("batch", [1, 4, 16, 64], ids="batch{:02}".format)
 def test_batches(benchmark, device, batch):
-    model, ids, new = model_for(device), held_out_prompts(batch, PROMPT).to(device), 32
-    kinds = {"greedy": 0.0, "sampled": TEMPERATURE}
-    calls = {
-        (kind, speculate): Call(model, ids, new, temperature=temperature, speculate=speculate)
-        for kind, temperature in kinds.items()
-        for speculate in (None, False)
-    }
-    calls["plain"] = partial(generate_at_full_depth, model, ids, new)
-    calls["prefill"] = Call(model, ids, 1)
-    found = time_in_turns(benchmark, device, calls, {1: 3, 4: 2}.get(batch, 1))
-    benchmark.extra_info["jobs"] = {
-        f"batches | batch {batch}, {kind}": decoding_job(
-            found, calls, (kind, None), {"plain loop": "plain", "speculate=False": (kind, False)}
-        )
-        for kind in kinds
-    }
+    model, ids = model_for(device), held_out_prompts(batch, PROMPT // 2).to(device)
+    new = 32 if batch <= 4 else 12
+    calls = with_and_without_drafts(model, ids, new, temperature=TEMPERATURE)
+    calls["plain loop"] = partial(generate_at_full_depth, model, ids, new)
+    time_job(benchmark, device, f"batches | batch {batch}", calls, 2 if batch < 64 else 1)
 
 
-@pytest.mark.parametrize("batch", [2, 8, 16], ids="batch{:02}".format)
-def test_where_the_gain_ends(benchmark, device, batch):
-    model, ids = model_for(device), held_out_prompts(batch, PROMPT).to(device)
-    names = {"fastexit": True, "speculate=False": False}
-    calls = {name: Call(model, ids, 32, speculate=x) for name, x in names.items()}
-    found = time_in_turns(benchmark, device, calls, 1)
-    benchmark.extra_info["jobs"] = {f"always overlapping | batch {batch}": found}
-
-
-@torch.no_grad()
-def with_known_guesses(model, are_right):
-    """Without layers, a final norm of -1 flips the state, so no two rounds in a row agree."""
-    for weight in model.model.layers.parameters():
-        weight.zero_()
-    model.model.norm.weight.fill_(1 if are_right else -1)
-    return model
-
-
-@pytest.mark.parametrize("batch", [1, 4], ids="batch{:02}".format)
-def test_wrong_guesses(benchmark, device, batch):
-    model = with_known_guesses(model_for(device), False)
-    ids, names = held_out_prompts(batch, PROMPT).to(device), {"fastexit": None, "False": False}
-    calls = {name: Call(model, ids, 32, speculate=x) for name, x in names.items()}
-    found = time_in_turns(benchmark, device, calls, 12)
-    assert calls["fastexit"].made.passes > 0.9 * calls["False"].made.passes
-    found["speculate=False"] = found.pop("False")
-    benchmark.extra_info["jobs"] = {f"wrong guesses | batch {batch}": found}
+def test_a_deep_loop(benchmark, device):
+    """A prelude, 16 rounds of 2 layers and a coda, in `examples/own_model.py`'s own code."""
+    model, ids = padded_deep_loop(device), held_out_prompts(1, 4).to(device)
+    calls = with_and_without_drafts(model, ids, 64, temperature=TEMPERATURE)
+    time_job(benchmark, device, "deep loop | 16 rounds, bfloat16", calls, 2)
+    assert device != "cpu" or calls["fastexit"].made.tokens.equal(
+        calls["speculate=False"].made.tokens
+    )
 
 
 @pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
-def test_a_pass(benchmark, device, dtype):
-    """The time after the first token, over the passes. Every guess is right."""
-    model = with_known_guesses(model_for(device, 4, getattr(torch, dtype)), True)
-    ids, weights = held_out_prompts(1, PROMPT).to(device), list(model.model.layers.parameters())
-    calls = {
-        "full pipeline": Call(model, ids, 30, speculate=True),
-        "one token": Call(model, ids, 9, speculate=False),
-    }
-
-    @torch.no_grad()
-    def read_for_a_token():
-        for weight in [*weights * model.config.rounds, model.lm_head.weight]:
-            weight.view(torch.float32).sum()
-
-    found = time_in_turns(benchmark, device, calls | {"read": read_for_a_token}, 5)
-    read = {"seconds": found["read"]["seconds"] / model.config.rounds}
-    benchmark.extra_info["jobs"] = {
-        f"a pass | {dtype}, {name}": {
-            "fastexit": {"seconds": (found[name]["seconds"] - call.first_token) / call.made.passes},
-            "copy": read,
-        }
-        for name, call in calls.items()
-    }
+def test_a_model_of_ones_own(benchmark, device, dtype):
+    decoder = model_for(device, dtype=getattr(torch, dtype))
+    ids, models = held_out_prompts(1, PROMPT).to(device), (PlainLayers(decoder), decoder)
+    own, ours = (Call(model, ids, 48, temperature=TEMPERATURE) for model in models)
+    calls = {"fastexit": own, "LoopedDecoder": ours}
+    time_job(benchmark, device, f"own model | {dtype}", calls, 4)
+    assert dtype != "float32" or own.made.tokens.equal(ours.made.tokens)
 
 
-@pytest.mark.parametrize("temperature", [0.0, TEMPERATURE], ids=["greedy", "sampled"])
-def test_fewest_passes(benchmark, device, temperature):
-    """On the unpadded model, each of 16 prompts alone. For draws, no trajectory gives a bound."""
-    model, new, passes, fewest = trained().double(), 128, 0, 0
-
-    def count():
-        nonlocal passes, fewest
-        for ids in held_out_prompts(16, PROMPT).split(1):
-            made = model.generate(ids, new, temperature=temperature, speculate=True)
-            with torch.no_grad():
-                answers = model(made.tokens[:, :-1]).signals.answer[0, PROMPT:]
-            unsettled = (answers != answers[:, -1:]) * torch.arange(1, 5)
-            passes += made.passes
-            fewest += int((unsettled.amax(1)[:-1] + 1).sum()) + 4
-
-    benchmark.pedantic(count, rounds=1)
-    model.float()
-    figures = {"passes a token": passes, **({} if temperature else {"fewest": fewest})}
-    figures = {name: round(total / 16 / (new - 1), 3) for name, total in figures.items()}
-    name = "sampled" if temperature else "greedy"
-    benchmark.extra_info["jobs"] = {f"passes | {name}": {"fastexit": figures}}
+def serve(model, jobs, **options):
+    engine = fx.Engine(model, max_sequences=32, **options)
+    for seed, (prompt, new) in enumerate(jobs):
+        engine.add(prompt, new, temperature=TEMPERATURE, seed=seed)
+    engine.run()
 
 
-@pytest.mark.parametrize("batch", [1, 64], ids="batch{:02}".format)
-def test_early_exit(benchmark, device, batch):
+def mixed_requests(count, longest_prompt=16, most_new=24):
+    draw, text = random.Random(0), held_out_prompts(64, 256).flatten().tolist()
+    starts = [draw.randrange(len(text) - longest_prompt) for _ in range(count)]
+    return [
+        (text[start : start + draw.randint(2, longest_prompt)], draw.randint(2, most_new))
+        for start in starts
+    ]
+
+
+def test_a_served_batch(benchmark, device):
     """The gate is a constant, with which `Sampled` runs 2 of 4 rounds on average."""
-    model, ids, new = model_for(device), held_out_prompts(batch, 8).to(device), 32
-    torch.nn.init.zeros_(model.model.early_exit_gate.weight)
-    torch.nn.init.constant_(model.model.early_exit_gate.bias, log((1 - STAY) / STAY))
-    options = {"policy": fx.policies.Sampled(), "cache_rule": "copy_exit"}
+    model, jobs = model_for(device, 1, torch.bfloat16), mixed_requests(256)
+    nn.init.zeros_(model.model.early_exit_gate.weight)
+    nn.init.constant_(model.model.early_exit_gate.bias, log((1 - STAY) / STAY))
     calls = {
-        prefill: Call(model, ids, new, prefill=prefill, **options) for prefill in ("full", "policy")
+        "fastexit": partial(
+            serve, model, jobs, policy=fx.policies.Sampled(), cache_rule="copy_exit"
+        ),
+        "full depth": partial(serve, model, jobs),
     }
-    fixed = {"fixed depth": partial(generate_at_full_depth, model, ids, new)}
-    found = time_in_turns(benchmark, device, calls | fixed, 2)
-    benchmark.extra_info["jobs"] = {
-        f'early exit | batch {batch}, prefill="{prefill}"': {
-            "fastexit": found[prefill],
-            "fixed depth": found["fixed depth"],
-        }
-        for prefill in calls
+    time_job(benchmark, device, "serving | 256 requests, half the rounds", calls, 1)
+
+
+@pytest.mark.parametrize("grown", ["requests", "prompt", "output"])
+def test_ten_times_the_job(benchmark, device, grown):
+    """On the unpadded model, where the engine's own work shows most."""
+    model, text = trained().to(device), held_out_prompts(64, 256).flatten().tolist()
+    model.max_positions = len(text)
+    jobs = {
+        "requests": lambda n: mixed_requests(64 * n),
+        "prompt": lambda n: [(text[: 600 * n], 1)],
+        "output": lambda n: [(text[:8], 100 * n)],
+    }[grown]
+    calls = {n: partial(serve, model, jobs(n)) for n in (1, 10)}
+    found = time_in_turns(benchmark, device, calls, 2)
+    peaks = {n: peak_bytes(call, device) for n, call in calls.items()} if grown == "prompt" else {}
+    growth = {"time": found[10]["seconds"] / found[1]["seconds"]}
+    growth |= {"memory": peaks[10] / peaks[1]} if peaks else {}
+    figures = {name: round(factor, 1) for name, factor in growth.items()}
+    benchmark.extra_info["jobs"] = {f"ten times | the {grown}": {"fastexit": figures}}
+
+
+EDIT = """Copy this text exactly, but change "Monday" to "Friday".
+
+The library opens at nine on Monday and closes at six. Members may borrow up to ten books at a \
+time, and keep each one for three weeks. The reading room on the second floor is for quiet \
+study. On Monday afternoons, volunteers help visitors with the computers and the printers."""
+
+
+@pytest.mark.parametrize("task", ["editing", "a story"])
+def test_copies_on_real_weights(benchmark, device, task):
+    """SmolLM2 at one round, greedy. A story has little to copy, so it shows what copies cost."""
+    transformers = pytest.importorskip("transformers")
+    name = "HuggingFaceTB/SmolLM2-135M-Instruct"
+    original = transformers.AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32).to(
+        device
+    )
+    text = EDIT if task == "editing" else "Write a short story about a lighthouse keeper."
+    ids = (
+        transformers.AutoTokenizer.from_pretrained(name)
+        .apply_chat_template(
+            [{"role": "user", "content": text}], add_generation_prompt=True, return_tensors="pt"
+        )["input_ids"]
+        .to(device)
+    )
+    theirs = partial(
+        original.generate, ids, attention_mask=ids >= 0, max_new_tokens=60, do_sample=False
+    )
+    calls = with_and_without_drafts(
+        fx.models.loop_layers(original, range(13, 17), rounds=1), ids, 60
+    )
+    calls |= {
+        "transformers": theirs,
+        "its prompt lookup": partial(theirs, prompt_lookup_num_tokens=10),
     }
+    time_job(benchmark, device, f"SmolLM2 | {task}", calls, 2)
+    expected = theirs()
+    assert calls["fastexit"].made.tokens[:, : expected.shape[1]].equal(expected)

@@ -34,7 +34,6 @@ def decoding_cells(row: Row) -> dict[str, str]:
     ours = row.contenders["fastexit"]
     return {
         "job": row.name,
-        "prefill": duration(ours["prefill"]),
         "first token": duration(ours["first_token"]),
         "tokens a second": f"{ours['batch'] * ours['new_tokens'] / ours['seconds']:.3g}",
         "passes a token": f"{ours['passes'] / (ours['new_tokens'] - 1):.2f}",
