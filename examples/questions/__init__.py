@@ -1,0 +1,1 @@
+"""A multiple-choice benchmark at every depth of a looped model."""
