@@ -18,6 +18,7 @@
 #include "api/states.h"
 #include "arguments.h"
 #include "cpu/machine.h"
+#include "direct.h"
 
 namespace fastexit {
 namespace {
@@ -66,25 +67,14 @@ template <class Args>
 bool call_kernel(py::handle values, int device, uintptr_t context, py::handle allocate) {
   Host host(device >= 0, allocate);
   const Args args = host.read_arguments<Args>(values);
-
-  // A CUDA launch blocks when the stream's queue is full. A short CPU call keeps the GIL, as
-  // getting it back from a busy thread would take far longer than the call.
-  constexpr int64_t kShortCall = 16384;
-  std::optional<py::gil_scoped_release> unlocked;
-  if (device >= 0 || args.elements() > kShortCall) unlocked.emplace();
-
-  if (device >= 0) {
-    if (const cuda::Error error = run_on_cuda(args, device, reinterpret_cast<void*>(context))) {
-      throw std::runtime_error(std::string("fastexit could not launch a CUDA kernel: ") + error);
-    }
-    ++launch_counts[kCudaBackend];
-    return false;
+  if (device < 0) return launch_on_cpu(args, static_cast<int>(context));
+  // A launch blocks when the stream's queue is full.
+  const py::gil_scoped_release unlocked;
+  if (const cuda::Error error = run_on_cuda(args, device, reinterpret_cast<void*>(context))) {
+    throw std::runtime_error(std::string("fastexit could not launch a CUDA kernel: ") + error);
   }
-  const Isa isa = instruction_set;
-  const cpu::Status status = run_on_cpu(isa, args, static_cast<int>(context));
-  if (status == cpu::Status::kOutOfMemory) throw std::bad_alloc();
-  ++launch_counts[static_cast<int>(isa)];
-  return status == cpu::Status::kBadValue;
+  ++launch_counts[kCudaBackend];
+  return false;
 }
 
 template <class... Args>
@@ -140,12 +130,38 @@ void describe_build(py::module_& module) {
 #endif
 }
 
+void define_direct(py::module_& module) {
+  py::class_<Direct>(module, "Direct", py::module_local())
+      .def(py::init<py::tuple, py::tuple, py::object, py::object>())
+      .def("linear", &Direct::linear)
+      .def("rms_norm", &Direct::rms_norm)
+      .def("rotate", &Direct::rotate)
+      .def("swiglu", &Direct::swiglu)
+      .def("sample", &Direct::sample)
+      .def("attend", &Direct::attend);
+}
+
 }  // namespace
+
+template <class Args>
+static bool launch_on_cpu(const Args& args, int threads) {
+  // A short call keeps the GIL, as getting it back from a busy thread would take far longer.
+  constexpr int64_t kShortCall = 16384;
+  std::optional<py::gil_scoped_release> unlocked;
+  if (args.elements() > kShortCall) unlocked.emplace();
+  const Isa isa = instruction_set;
+  const cpu::Status status = run_on_cpu(isa, args, threads);
+  if (status == cpu::Status::kOutOfMemory) throw std::bad_alloc();
+  ++launch_counts[static_cast<int>(isa)];
+  return status == cpu::Status::kBadValue;
+}
+
 }  // namespace fastexit
 
 PYBIND11_MODULE(_native, module) {
   using namespace fastexit;
   describe_build(module);
+  define_direct(module);
   module.def("instruction_sets", instruction_sets);
   module.def("instruction_set", [] { return kBackendNames[int(instruction_set.load())]; });
   module.def("set_instruction_set", set_instruction_set);

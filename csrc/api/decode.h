@@ -25,36 +25,6 @@ struct DecodeLinear {
   FASTEXIT_FIELDS(input, weight, scales, bias, output, dtype, rows, width, features)
 };
 
-// Stores one token's key and value for each row, then attends to one plane of the cache in place.
-// No row may read what another writes. Everything is dense, and the floats are of one dtype.
-struct DecodeAttention {
-  static constexpr const char* kName = "decode_attention";
-  static constexpr bool kIsCpuOnly = true;
-  const void* query;       // [rows, heads, group, head_dim], as the output is.
-  const void* key;         // [rows, heads, head_dim]
-  const void* value;       // As `key`.
-  void* keys;              // [plane_count, heads, capacity, head_dim]
-  void* values;            // As `keys`.
-  const int64_t* targets;  // [rows, copies, heads]: places in the cache, in units of head_dim.
-  const int64_t* planes;   // [rows]
-  const void* mask;        // [rows, length], added to the scores. Under -inf, nothing is read.
-  void* output;
-  Dtype dtype;
-  int64_t rows;
-  int64_t heads;
-  int64_t group;
-  int64_t head_dim;
-  int64_t plane_count;
-  int64_t capacity;
-  int64_t copies;
-  int64_t length;
-
-  int64_t elements() const { return rows * heads * group * head_dim * length; }
-
-  FASTEXIT_FIELDS(query, key, value, keys, values, targets, planes, mask, output, dtype, rows,
-                  heads, group, head_dim, plane_count, capacity, copies, length)
-};
-
 // Attention over a cache that is paged by single tokens. Every row's key and value are stored
 // first, so a row may read what another stores. A row then attends to the slots
 // table[lines[row], p], for p from first_position(row) to positions[row]. A row that sees nothing
@@ -96,6 +66,44 @@ struct CachedAttention {
                   line_stride, scale, window)
 };
 
-using DecodeKernels = KernelList<DecodeLinear, DecodeAttention, CachedAttention>;
+// The kernels below are for the CPU, and are called through direct.h alone.
+
+enum class RowFunction : int { kRmsNorm, kRotate, kSwiglu };
+
+// What lies between a layer's matmuls. Everything is dense, and of one dtype.
+//   rms_norm: input / sqrt(mean(input^2) + eps) * first, where `first` is [width].
+//   rotate:   input * first + (input with its halves swapped) * second. Those two are
+//             [rows / heads, width], and the width is even.
+//   swiglu:   silu(input) * first, where `first` is as the input.
+struct DecodeRows {
+  RowFunction function;
+  const void* input;  // [rows, width], as the output is.
+  const void* first;
+  const void* second;
+  void* output;
+  Dtype dtype;
+  int64_t rows;
+  int64_t width;
+  int64_t heads;
+  double eps;
+
+  int64_t elements() const { return rows * width; }
+};
+
+// For each row, the token with the largest logit / temperature + Gumbel noise, or -1 if its largest
+// logit is not finite. The noise is that of engine/sampling.py, and the arithmetic is float32.
+struct DecodeSample {
+  const void* logits;   // [rows, width]
+  const int64_t* keys;  // [rows, 2]: a factor and an offset.
+  int64_t* tokens;      // [rows]
+  Dtype dtype;
+  int64_t rows;
+  int64_t width;
+  float temperature;
+
+  int64_t elements() const { return rows * width; }
+};
+
+using DecodeKernels = KernelList<DecodeLinear, CachedAttention>;
 
 }  // namespace fastexit

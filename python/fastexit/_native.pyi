@@ -1,7 +1,7 @@
 from collections.abc import Callable
 from typing import Any, Protocol
 
-from torch import Tensor
+from torch import Tensor, dtype
 
 class Kernel(Protocol):
     def __call__(
@@ -10,6 +10,24 @@ class Kernel(Protocol):
 
 class Kernels(Protocol):
     def __getattr__(self, name: str) -> Kernel: ...
+
+class Direct:
+    def __init__(
+        self,
+        types: tuple[type, ...],
+        dtypes: tuple[dtype, ...],
+        empty: Callable[..., Tensor],
+        threads: Callable[[], int],
+        /,
+    ) -> None: ...
+    def attend(self, *call: object) -> Tensor | None: ...
+    def linear(
+        self, input: Tensor, weight: Tensor, bias: object, scales: object, most_rows: float, /
+    ) -> Tensor | None: ...
+    def rms_norm(self, input: Tensor, weight: object, eps: float, /) -> Tensor | None: ...
+    def rotate(self, heads: Tensor, cos: Tensor, sin: Tensor, /) -> Tensor | None: ...
+    def sample(self, logits: Tensor, keys: Tensor, temperature: float, /) -> Tensor | None: ...
+    def swiglu(self, gate: Tensor, up: Tensor, /) -> Tensor | None: ...
 
 compiler: str
 cuda_architectures: str

@@ -5,8 +5,9 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
-from fastexit import _native, build_info
+from fastexit import Engine, _native, build_info
 from fastexit.engine.matmul import few_row_matmuls
+from fastexit.models import DecoderConfig, LoopedDecoder
 from torch import nn
 from torch.testing import assert_close
 
@@ -117,3 +118,25 @@ def test_one_compiled_graph_serves_every_engine(model, is_int8):
         with few_row_matmuls(model):
             assert_close(counted(compiled, x), (model(x), 2), rtol=0, atol=0)
     assert len(graphs) == 1
+
+
+def test_rms_norms_are_served_too(model):
+    model, x = model.append(nn.RMSNorm(9, 1e-5)), torch.randn(3, 512)
+    expected = model(x)
+    with few_row_matmuls(model):
+        assert_close(counted(model, x), (expected, 3))
+
+
+@pytest.mark.parametrize("is_int8", [False, True])
+def test_an_engine_samples_the_same_tokens_with_and_without_drafts(is_int8):
+    config = DecoderConfig(
+        vocab_size=64, hidden_size=512, mlp_size=512, layers=1, heads=4, rounds=3
+    )
+    model, made = LoopedDecoder(config).bfloat16(), []
+    model = quantized(model) if is_int8 else model
+    for speculate in (True, False):
+        engine = Engine(model, speculate=speculate)
+        made.append(engine.add([1, 2, 3], 12, temperature=0.7, seed=1))
+        _, launches = counted(Engine.run, engine)
+        assert launches >= 16 * engine.passes  # 7 matmuls, 5 norms, 2 RoPEs, SwiGLU and attention.
+    assert made[0].tokens == made[1].tokens and made[0].logprobs == made[1].logprobs

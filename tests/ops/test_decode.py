@@ -3,7 +3,7 @@
 import pytest
 import torch
 from fastexit import _native
-from fastexit.ops.decode import cached_attention, decode_attention, decode_linear
+from fastexit.ops.decode import cached_attention, decode_linear
 from fastexit.reference import decode as reference
 from torch.testing import assert_close
 
@@ -74,54 +74,12 @@ def test_int8_matmul_at_the_extremes(instruction_set):
     assert_close(found, exact, rtol=1e-6, atol=0, equal_nan=True)
 
 
-def attention_call(dtype, group, head_dim, length):
-    """Three rows in planes of their own, each of which writes its last position."""
-    query, key, value = (torch.randn(3, n, head_dim).to(dtype) for n in (2 * group, 2, 2))
-    keys, values = torch.randn(2, 2, 3, 2, length + 1, head_dim).to(dtype)
-    planes, ends = torch.tensor([4, 0, 2]), torch.tensor([length - 1, 0, length // 2])
-    targets = (planes[:, None, None] * 2 + torch.arange(2)) * (length + 1) + ends[:, None, None]
-    places = torch.arange(length)
-    is_hidden = (places > ends[:, None]) | ((places % 3 == 1) & (places < ends[:, None]))
-    mask = torch.zeros(3, length, dtype=dtype).masked_fill(is_hidden, -torch.inf)
-    return [query, key, value, keys, values, targets, planes, mask]
-
-
-@pytest.mark.parametrize("dtype", DTYPES, ids=str)
-@pytest.mark.parametrize(
-    "group, head_dim, length",
-    [(1, 2, 1), (3, 22, 19), (2, 128, 70)],
-    ids=["least", "remainders", "threads"],
-)
-def test_attention(instruction_set, dtype, group, head_dim, length):
-    call = attention_call(dtype, group, head_dim, length)
-    exact = [x.to(torch.float64, copy=True) if x.is_floating_point() else x for x in call]
-    assert_rounds_to(decode_attention(*call), reference.decode_attention(*exact))
-    assert call[3].double().equal(exact[3]) and call[4].double().equal(exact[4])
-
-
-def test_a_nan_shows_where_it_is_read_and_nowhere_else(instruction_set):
-    call = attention_call(torch.float32, 1, 8, 9)
-    for entries in call[3:5]:
-        entries[..., 7, :] = torch.nan  # Hidden from every row.
-    call[3][1, 1, 0, 0] = torch.nan
-    found = decode_attention(*call).isnan()
-    assert found[0, 0].all() and found.sum() == 8
-
-
-@pytest.mark.parametrize("which, value", [(5, -1), (5, 120), (6, 6)])
-def test_nothing_outside_the_cache_is_touched(instruction_set, which, value):
-    call = attention_call(torch.float32, 1, 8, 9)
-    call[which].view(-1)[-1] = value
-    with pytest.raises(ValueError, match="must lie in the cache"):
-        decode_attention(*call)
-
-
 def test_shapes_are_checked():
     with pytest.raises(ValueError, match=r"rows must have shape \[any, 3\], got \[1, 2\]"):
         decode_linear(torch.ones(1, 2), torch.ones(4, 3))
-    call = attention_call(torch.float32, 1, 8, 9)
-    with pytest.raises(ValueError, match="mask must cover 1 to 10 tokens, got 11"):
-        decode_attention(*call[:-1], torch.zeros(3, 11))
+    call = cached_call(torch.float32)
+    with pytest.raises(ValueError, match=r"slots must have shape \[12\], got \[11\]"):
+        cached_attention(*call[:5], call[5][1:], *call[6:])
 
 
 def cached_call(dtype, group=1, dim=8, value_dim=8, length=9, window=0):

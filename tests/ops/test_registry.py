@@ -51,9 +51,8 @@ def head_ops(z, states):
 
 def decoding_ops(z):
     """On the CPU alone."""
-    heads, cache = z[:1, None], z.new_zeros(2, 1, 1, 1, 1, 4)
+    heads = z[:1, None]
     first = torch.zeros(1, dtype=torch.int64)
-    decode.decode_attention(heads, heads, heads, *cache, first[:, None, None], first, z[:1, :1])
     decode.cached_attention(
         heads,
         heads,

@@ -1,4 +1,4 @@
-"""Sends a model's linear layers to our CPU matmul while a pass runs.
+"""Sends a model's linear layers and RMS norms to our CPU kernels while a pass runs.
 
 For a few rows torch's own matmul takes the time of several reads of the weight, and torchao's
 widens the whole weight in each call. The layers get a `forward` of their own for the pass, so their
@@ -8,17 +8,18 @@ hooks and wrappers work on. A `TorchFunctionMode` would slow every other call of
 from collections import Counter
 from contextlib import AbstractContextManager, nullcontext
 from math import inf
-from threading import Lock, local
+from threading import Lock
 from types import MethodType
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 from torch import Tensor, nn
 
+from fastexit._core.torch_internals import dispatcher_is_idle
+from fastexit.ops import fused
 from fastexit.ops.allocation import REAL_TYPES
 from fastexit.ops.build import HAS_BFLOAT16_PRODUCTS, HAS_NATIVE, IS_AMD, build_info
-from fastexit.ops.decode import INT8_INPUTS, decode_linear, launch_linear
-from fastexit.ops.launch import may_launch_directly
+from fastexit.ops.decode import INT8_INPUTS, decode_linear
 
 LEAST_WEIGHTS = 2**18
 """A model without so large a weight stays in the processor's caches, and torch serves it well."""
@@ -31,55 +32,57 @@ _HALF_ROWS = _SINGLE_ROWS and (16 if HAS_BFLOAT16_PRODUCTS else inf)
 _MOST_ROWS = {torch.float32: _SINGLE_ROWS, torch.bfloat16: _HALF_ROWS, torch.float16: _HALF_ROWS}
 
 
-class _Thread(local):
-    passes = 0
-
-
-_thread, _lock = _Thread(), Lock()
-_users: Counter[nn.Linear] = Counter()
-
-
-def _multiply(
-    layer: nn.Linear, input: Tensor, weight: Tensor, scales: Tensor | None, most_rows: float
-) -> Tensor:
-    """What the kernel does not take, a wrong argument included, goes to the layer's own code."""
-    bias, (features, width) = layer.bias, weight.shape
-    is_compiling = torch.compiler.is_compiling()
-    if not (
-        (is_compiling or _thread.passes)
-        and not (torch.is_grad_enabled() or torch.is_autocast_enabled("cpu"))
-        and type(input) in REAL_TYPES
-        and input.is_cpu
-        and input.layout is torch.strided
-        and input.shape[-1:] == (width,)
-        and 0 < input.numel() <= most_rows * width
-        and (bias is None or (type(bias) in REAL_TYPES and bias.dtype is input.dtype))
-    ):
-        return nn.Linear.forward(layer, input)
-    if is_compiling or bias is not None or not may_launch_directly(input):
-        scales = None if scales is None else scales.view(-1)
-        output = decode_linear(input.reshape(-1, width), weight, bias, scales)
-        return output.view(*input.shape[:-1], features)
-    output = input.new_empty((*input.shape[:-1], features))
-    launch_linear(input.contiguous(), weight, None, scales, output)
-    return output
+_Layer = TypeVar("_Layer", bound=nn.Module)
+_lock = Lock()
+_users: Counter[nn.Module] = Counter()
 
 
 def _float_forward(layer: nn.Linear, input: Tensor) -> Tensor:
-    weight = layer.weight
-    if _is_dense(weight) and weight.dtype is input.dtype:
-        return _multiply(layer, input, weight, None, _MOST_ROWS.get(weight.dtype, 0))
+    weight, bias = layer.weight, layer.bias
+    most_rows = _MOST_ROWS.get(weight.dtype, 0)
+    if fused.may_skip_op():
+        if (output := fused.direct.linear(input, weight, bias, None, most_rows)) is not None:
+            return output
+    elif weight.dtype is input.dtype and _suits_op(input, weight, bias, most_rows):
+        return _through_op(input, weight, bias, None)
     return nn.Linear.forward(layer, input)
 
 
 def _int8_forward(layer: nn.Linear, input: Tensor) -> Tensor:
     weight: Any = layer.weight
-    codes, scales = weight.qdata, weight.scale
-    if not (_is_dense(codes) and input.dtype in INT8_INPUTS):
-        return nn.Linear.forward(layer, input)
-    if scales.dtype is not torch.float32 or scales.numel() == 1 or not scales.is_contiguous():
-        scales = scales.float().expand(codes.shape[0], 1).contiguous()
-    return _multiply(layer, input, codes, scales, inf)
+    codes, scales, bias = weight.qdata, weight.scale, layer.bias
+    output = fused.direct.linear(input, codes, bias, scales, inf) if fused.may_skip_op() else None
+    if output is not None:
+        return output
+    if input.dtype in INT8_INPUTS and _suits_op(input, codes, bias, inf):
+        return _through_op(input, codes, bias, scales.float().view(-1).expand(codes.shape[0]))
+    return nn.Linear.forward(layer, input)
+
+
+def _norm_forward(layer: nn.RMSNorm, x: Tensor) -> Tensor:
+    return fused.rms_norm(x, layer.normalized_shape, layer.weight, layer.eps)
+
+
+def _suits_op(input: Tensor, weight: Tensor, bias: Tensor | None, most_rows: float) -> bool:
+    """What the kernel does not take, a wrong argument included, goes to the layer's own code."""
+    return (
+        (torch.compiler.is_compiling() or fused.thread.passes > 0)
+        and not (torch.is_grad_enabled() or torch.is_autocast_enabled("cpu"))
+        and _is_dense(weight)
+        and type(input) in REAL_TYPES
+        and input.is_cpu
+        and input.layout is torch.strided
+        and input.shape[-1:] == weight.shape[1:]
+        and 0 < input.numel() <= most_rows * weight.shape[1]
+        and (bias is None or (bias.dtype, bias.shape) == (input.dtype, weight.shape[:1]))
+    )
+
+
+def _through_op(
+    input: Tensor, weight: Tensor, bias: Tensor | None, scales: Tensor | None
+) -> Tensor:
+    output = decode_linear(input.reshape(-1, weight.shape[1]), weight, bias, scales)
+    return output.view(*input.shape[:-1], weight.shape[0])
 
 
 def _is_dense(weight: Tensor) -> bool:
@@ -107,15 +110,27 @@ def _is_int8(weight: Any) -> bool:
     )
 
 
+def _with_forward_of(kind: type[_Layer], model: nn.Module) -> list[_Layer]:
+    return [x for x in model.modules() if isinstance(x, kind) and type(x).forward is kind.forward]
+
+
+_FORWARDS = _float_forward, _int8_forward, _norm_forward
+
+
 class _Forwards:
     """Engines in several threads may share a model, so the last to leave takes a `forward` away.
 
     Each is a bound method: `torch.compile` would trace a closure again for every engine.
     """
 
-    def __init__(self, floats: list[nn.Linear], int8s: list[nn.Linear]) -> None:
-        self._layers = floats + int8s
-        self._floats = [(layer, MethodType(_float_forward, layer)) for layer in floats]
+    def __init__(
+        self, floats: list[nn.Linear], int8s: list[nn.Linear], norms: list[nn.RMSNorm]
+    ) -> None:
+        self._layers = [*floats, *int8s, *norms]
+        self._floats: list[tuple[nn.Module, MethodType]] = [
+            *((layer, MethodType(_float_forward, layer)) for layer in floats),
+            *((layer, MethodType(_norm_forward, layer)) for layer in norms),
+        ]
         self._int8s = [(layer, MethodType(_int8_forward, layer), layer.weight) for layer in int8s]
 
     def __enter__(self) -> None:
@@ -126,31 +141,28 @@ class _Forwards:
             for layer, forward, weight in self._int8s:
                 if layer.weight is weight:
                     vars(layer).setdefault("forward", forward)
-        _thread.passes += 1
+        fused.thread.passes += 1
+        fused.thread.is_watched = not dispatcher_is_idle()
 
     def __exit__(self, *_: object) -> None:
-        _thread.passes -= 1
+        fused.thread.passes -= 1
         with _lock:
             for layer in self._layers:
                 if (users := _users.pop(layer)) > 1:
                     _users[layer] = users - 1
-                elif getattr(layer.forward, "__func__", None) in (_float_forward, _int8_forward):
+                elif getattr(layer.forward, "__func__", None) in _FORWARDS:
                     del vars(layer)["forward"]
 
 
 def few_row_matmuls(model: nn.Module) -> AbstractContextManager[object]:
     """A context, which can be entered again and again, for calls of `model` without gradients.
 
-    It serves each `nn.Linear` on the CPU that has no `forward` but torch's. Calls from other
-    threads and under autocast stay with torch.
+    It serves each `nn.Linear` and `nn.RMSNorm` on the CPU that has no `forward` but torch's, and
+    turns the kernels of `ops.fused` on. Calls from other threads or in autocast stay with torch.
     """
-    layers = [
-        layer
-        for layer in model.modules()
-        if HAS_NATIVE and isinstance(layer, nn.Linear) and type(layer).forward is nn.Linear.forward
-    ]
+    layers = _with_forward_of(nn.Linear, model) if HAS_NATIVE else []
     floats = [x for x in layers if _is_dense(x.weight) and _MOST_ROWS.get(x.weight.dtype)]
     int8s = [x for x in layers if _is_int8(x.weight)]
     if int8s or any(x.weight.numel() >= LEAST_WEIGHTS for x in floats):
-        return _Forwards(floats, int8s)
+        return _Forwards(floats, int8s, _with_forward_of(nn.RMSNorm, model))
     return nullcontext()

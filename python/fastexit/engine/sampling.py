@@ -8,6 +8,7 @@ from torch import Tensor
 
 from fastexit._core.checks import as_float, result_dtype
 from fastexit.looped.cache import as_indices
+from fastexit.ops import fused
 from fastexit.runtime.arguments import as_count
 
 NO_TOKEN = -1
@@ -66,10 +67,13 @@ class Sampling(NamedTuple):
         if not self.temperature:
             top, tokens = logits.max(1)
             return tokens.where(top.isfinite(), NO_TOKEN)
+        own_keys, has_cuts = as_indices(keys, logits.device), self.top_k or self.top_p < 1
+        if not has_cuts and (found := fused.sample(logits, own_keys, self.temperature)) is not None:
+            return found
         logits, size = logits.to(result_dtype(logits.dtype)), logits.shape[1]
         # Of the whole row, so that a NaN is refused wherever a device's sort would put it.
         top = logits.amax(1, keepdim=True)
-        if self.top_k is not None or self.top_p < 1:
+        if has_cuts:
             logits, tokens = logits.topk(min(self.top_k or size, size))
         else:
             tokens = torch.arange(size, device=logits.device).expand_as(logits)
@@ -78,7 +82,7 @@ class Sampling(NamedTuple):
         if self.top_p < 1:
             probs = scores.softmax(1)
             scores = scores.masked_fill(probs.cumsum(1) - probs >= self.top_p, -inf)
-        factor, offset = as_indices(keys, logits.device).unbind(1)
+        factor, offset = own_keys.unbind(1)
         bits = random_bits(factor, offset, tokens)
         # The winners come from near 0, where a float keeps all the bits. It must not round to 1.
         uniform = bits.to(scores.dtype).add_(0.5).mul_(-(2.0**-32)).clamp_(min=2.0**-24 - 1)

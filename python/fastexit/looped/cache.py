@@ -16,7 +16,7 @@ from torch.utils.checkpoint import checkpoint
 from fastexit._core.autocast import without_autocast
 from fastexit.looped.grids import MASK_ROWS, RaggedGrid, attention, upload
 from fastexit.looped.rules import Rule
-from fastexit.ops.decode import cached_attention
+from fastexit.ops.fused import cached_attention
 
 HIDDEN = -1
 LONG_RUN = 48

@@ -8,7 +8,6 @@ from typing import Any, Literal, get_args
 
 import torch
 from torch import Tensor, nn
-from torch.nn import functional
 
 from fastexit._core.checks import as_float, check_choice, result_dtype
 from fastexit._core.limits import MAX_LAYERS, as_size
@@ -17,6 +16,7 @@ from fastexit.models import settings
 from fastexit.models.config import Config, assignable
 from fastexit.models.layers import Norm, Rotary
 from fastexit.models.pretrained import Pretrained
+from fastexit.ops import fused
 
 Variant = Literal["huginn", "raven_llama", "raven_olmo"]
 
@@ -259,7 +259,7 @@ class Mlp(nn.Module):
 
     def forward(self, hidden: Tensor) -> Tensor:
         gate, up = self.fc(hidden).chunk(2, 1)
-        output: Tensor = self.proj(functional.silu(gate) * up)
+        output: Tensor = self.proj(fused.swiglu(gate, up))
         return output
 
 

@@ -4,11 +4,11 @@ from typing import NamedTuple
 
 import torch
 from torch import Tensor, nn
-from torch.nn import functional
 
 from fastexit._core.checks import result_dtype
 from fastexit.looped.context import Context
 from fastexit.models.config import DecoderConfig
+from fastexit.ops import fused
 
 
 class Rotary(NamedTuple):
@@ -25,8 +25,7 @@ class Rotary(NamedTuple):
         return cls(*(torch.cat(halves, -1).to(dtype) for halves in ([cos, cos], [-sin, sin])))
 
     def rotate(self, heads: Tensor) -> Tensor:
-        rotated = heads * self.cos + heads.roll(heads.shape[-1] // 2, -1) * self.signed_sin
-        return rotated.to(heads.dtype)
+        return fused.rotate(heads, self.cos, self.signed_sin)
 
 
 def rotary(config: DecoderConfig, positions: Tensor, like: Tensor) -> Rotary:
@@ -65,9 +64,7 @@ class Mlp(nn.Module):
         self.down_proj = nn.Linear(config.mlp_size, config.hidden_size, bias=False)
 
     def forward(self, hidden: Tensor) -> Tensor:
-        output: Tensor = self.down_proj(
-            functional.silu(self.gate_proj(hidden)) * self.up_proj(hidden)
-        )
+        output: Tensor = self.down_proj(fused.swiglu(self.gate_proj(hidden), self.up_proj(hidden)))
         return output
 
 
@@ -75,8 +72,9 @@ class Norm(nn.RMSNorm):
     def forward(self, x: Tensor) -> Tensor:
         # Under autocast a sublayer's output is narrower than the weight, and would not be fused.
         # CUDA's autocast also widens the result, and the states must keep the embedding's dtype.
-        dtype = self.weight.dtype
-        normed = super().forward(x if x.dtype is dtype else x.to(dtype))
+        dtype = (weight := self.weight).dtype
+        x = x if x.dtype is dtype else x.to(dtype)
+        normed = fused.rms_norm(x, self.normalized_shape, weight, self.eps)
         return normed if normed.dtype is dtype else normed.to(dtype)
 
 

@@ -1,4 +1,4 @@
-"""The ops of a decoding pass on the CPU. On a GPU, torch's own product and attention serve."""
+"""The matmul and the attention of a decoding pass. On a GPU, torch's own matmul serves."""
 
 from typing import Any
 
@@ -52,27 +52,19 @@ def _allocate_linear(
 
 def _fill_linear(outputs: list[Tensor], *call: Any) -> None:
     rows, weight, bias, scales = (x if x is None else x.contiguous() for x in call)
-    if rows.numel():
-        launch_linear(rows, weight, bias, scales, outputs[0])
-    else:
+    if not rows.numel():
         outputs[0][:] = 0 if bias is None else bias
-
-
-def launch_linear(
-    rows: Tensor, weight: Tensor, bias: Tensor | None, scales: Tensor | None, output: Tensor
-) -> None:
-    """Checks nothing. All are contiguous, and `rows` is not empty but may have several axes."""
-    features, width = weight.shape
+        return
     args = {
         "input": rows,
         "weight": weight,
         "scales": scales,
         "bias": bias,
-        "output": output,
+        "output": outputs[0],
         "dtype": DTYPE_NAMES[rows.dtype],
-        "rows": rows.numel() // width,
-        "width": width,
-        "features": features,
+        "rows": rows.shape[0],
+        "width": rows.shape[1],
+        "features": weight.shape[0],
     }
     launch("decode_linear", args, rows)
 
@@ -98,65 +90,7 @@ def decode_linear(
     return output
 
 
-def _allocate_attention(*call: Tensor) -> list[Tensor]:
-    query, key, value, keys, values, targets, planes, mask = call
-    check_dtype("keys", keys)
-    dtype = keys.dtype
-    _check("keys", keys, dtype, _CPU, None, None, None, None, None)
-    _check("values", values, dtype, _CPU, *keys.shape)
-    heads, capacity, head_dim = keys.shape[2:]
-    _check("query", query, dtype, _CPU, None, None, head_dim)
-    rows = query.shape[0]
-    _check("key", key, dtype, _CPU, rows, heads, head_dim)
-    _check("value", value, dtype, _CPU, rows, heads, head_dim)
-    _check("targets", targets, torch.int64, _CPU, rows, None, heads)
-    _check("planes", planes, torch.int64, _CPU, rows)
-    _check("mask", mask, dtype, _CPU, rows, None)
-    if not (keys.is_contiguous() and values.is_contiguous() and keys.numel()):
-        raise ValueError("keys and values must be contiguous, and not empty")
-    if query.shape[1] % heads:
-        raise ValueError(f"query must have a multiple of {heads} heads, got {query.shape[1]}")
-    if not 0 < mask.shape[1] <= capacity:
-        raise ValueError(f"mask must cover 1 to {capacity} tokens, got {mask.shape[1]}")
-    return [query.new_empty(query.shape)]
-
-
-_ATTENTION_INPUTS = "query", "key", "value", "keys", "values", "targets", "planes", "mask"
-
-
-def _fill_attention(outputs: list[Tensor], *call: Tensor) -> None:
-    query, _, _, keys, _, targets, _, mask = call
-    if not query.numel():
-        return
-    batch, slots, heads, capacity, head_dim = keys.shape
-    args = {
-        **{name: x.contiguous() for name, x in zip(_ATTENTION_INPUTS, call, strict=True)},
-        "output": outputs[0],
-        "dtype": DTYPE_NAMES[keys.dtype],
-        "rows": query.shape[0],
-        "heads": heads,
-        "group": query.shape[1] // heads,
-        "head_dim": head_dim,
-        "plane_count": batch * slots,
-        "capacity": capacity,
-        "copies": targets.shape[1],
-        "length": mask.shape[1],
-    }
-    if launch("decode_attention", args, query):
-        raise ValueError(f"targets and planes must lie in the cache, of shape {list(keys.shape)}")
-
-
-decode_attention = define_op(
-    "decode_attention(Tensor query, Tensor key, Tensor value, Tensor(a!) keys, Tensor(b!) values, "
-    "Tensor targets, Tensor planes, Tensor mask) -> Tensor",
-    allocate=_allocate_attention,
-    fill=_fill_attention,
-    reference=lambda *call: [reference.decode_attention(*call)],
-    backward="reference",
-)
-
-
-def _allocate_cached(*call: Any) -> list[Tensor]:
+def _allocate_attention(*call: Any) -> list[Tensor]:
     query, key, value, keys, values, slots, table, lines, positions, _, window = call
     check_dtype("keys", keys)
     dtype, device = keys.dtype, keys.device
@@ -180,7 +114,7 @@ def _allocate_cached(*call: Any) -> list[Tensor]:
     return [query.new_empty(rows, heads, value_dim)]
 
 
-def _fill_cached(outputs: list[Tensor], *call: Any) -> None:
+def _fill_attention(outputs: list[Tensor], *call: Any) -> None:
     query, key, value, keys, values, slots, table, lines, positions, scale, window = call
     if not query.numel():
         return
@@ -221,8 +155,8 @@ cached_attention = define_op(
     "cached_attention(Tensor query, Tensor key, Tensor value, Tensor(a!) keys, Tensor(b!) values, "
     "Tensor slots, Tensor table, Tensor lines, Tensor positions, float scale, int window) "
     "-> Tensor",
-    allocate=_allocate_cached,
-    fill=_fill_cached,
+    allocate=_allocate_attention,
+    fill=_fill_attention,
     reference=lambda *call: [reference.cached_attention(*call)],
     backward="reference",
 )
