@@ -84,7 +84,9 @@ def as_seed(seed: int | None) -> int:
 
 def as_callables(name: str, given: object) -> list[Callable[..., Any]]:
     """transformers' lists of processors and criteria are callable too, and are taken as lists."""
-    listed = [] if given is None else list(given) if isinstance(given, Iterable) else [given]
+    listed: list[Any] = (
+        [] if given is None else list(given) if isinstance(given, Iterable) else [given]
+    )
     for one in listed:
         if not callable(one):
             raise TypeError(f"{name} must be callable, or a list of such, got {type(one).__name__}")

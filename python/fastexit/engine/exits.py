@@ -21,7 +21,7 @@ _POSITIONS_AHEAD = 1024
 
 class Decision(NamedTuple):
     stops: list[bool]
-    index: list[int]
+    rounds: list[int]
     """The round whose readout chooses, as things stand."""
     hidden: Tensor | None = None
     """The coda's result in that round, if it may be an earlier one."""

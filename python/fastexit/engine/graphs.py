@@ -47,7 +47,7 @@ def _setting(value: object) -> object:
 @cache
 def _stream(device: torch.device) -> "torch.cuda.Stream":
     """Graphs reuse each other's memory only on one stream, and torch has only 32 streams."""
-    return torch.cuda.Stream(device)  # type: ignore[no-untyped-call]
+    return torch.cuda.Stream(device)
 
 
 class Graphs:

@@ -242,9 +242,11 @@ class PromptPlan:
             pool.index_copy_(0, plan.slots[self._writers], _rows(new, self._writers))
         if len(self._single):
             own = Plan(plan.cache, plan.table, *(x[self._single] for x in plan[2:]))
-            parts.append(own(layer, *(x[self._single] for x in heads), scale, window))
+            q, k, v = (x[self._single] for x in heads)
+            parts.append(own(layer, q, k, v, scale, window))
         if len(self._whole):
-            parts.append(self._grid.attend(*(_rows(x, self._whole) for x in heads), scale, window))
+            q, k, v = (_rows(x, self._whole) for x in heads)
+            parts.append(self._grid.attend(q, k, v, scale, window))
         parts += [self._read(run, query, keys, values, scale, window) for run in self._partial]
         with without_autocast(query):
             read = torch.cat([x.to(keys.dtype) for x in parts]) if len(parts) > 1 else parts[0]

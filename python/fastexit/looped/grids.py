@@ -106,8 +106,8 @@ class RaggedGrid:
             x.index_select(0, self._cells).split(sizes) for x in (self._ranks, query, key, value)
         ]
         read = [
-            DenseGrid(*shape, ranks).attend(*own, scale, window)
-            for shape, ranks, *own in zip(self._shapes, *parts, strict=True)
+            DenseGrid(shape[0], shape[1], ranks).attend(queries, keys, values, scale, window)
+            for shape, ranks, queries, keys, values in zip(self._shapes, *parts, strict=True)
         ]
         return (read[0] if len(read) == 1 else torch.cat(read)).index_select(0, self._places)
 
