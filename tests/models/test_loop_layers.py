@@ -8,9 +8,12 @@ import pytest
 import torch
 from fastexit.models import from_pretrained, loop_layers
 from fastexit.models.loop_layers import ARCHITECTURES
+from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.fsdp import fully_shard
 from torch.testing import assert_close
 
 from tests.models.hf_models import hf_model
+from tests.ranks import run_on_ranks
 
 pytestmark = pytest.mark.filterwarnings("error:.*does not know")
 
@@ -129,3 +132,22 @@ def test_a_batch_of_padding_alone():
     loss = model(IDS, torch.zeros_like(IDS), labels=IDS, num_items_in_batch=1).loss
     gradients = torch.autograd.grad(loss, list(model.parameters()))
     assert loss == 0 and not any(gradient.any() for gradient in gradients)
+
+
+def train_and_save_sharded(rank, folder):
+    """The first rank runs out of tokens after one round."""
+    model, whole = (loop_layers(hf_model(), range(1, 3), rounds=3) for _ in range(2))
+    mesh = init_device_mesh("cpu", (2,))
+    for module in (*model.model.layers, model):
+        fully_shard(module, mesh=mesh)
+    options = {"labels": IDS, "policy": fx.policies.FixedDepth(1 + 2 * rank), "cache_rule": "skip"}
+    loss = model(IDS, **options).loss
+    loss.backward()
+    assert_close(loss, whole(IDS, **options).loss)
+    model.save_pretrained(folder)
+
+
+def test_under_fsdp(tmp_path):
+    expected = hf_model().state_dict()
+    run_on_ranks(train_and_save_sharded, tmp_path, timeout=300)
+    assert_close(from_pretrained(tmp_path).state_dict(), expected, rtol=0, atol=0)

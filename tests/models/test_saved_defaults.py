@@ -149,3 +149,11 @@ def test_trainer_keeps_the_weights_of_a_model_that_cannot_be_described(make_trai
     with pytest.raises(FileNotFoundError, match=r"other_settings.*pass config="):
         load(tmp_path)
     assert_close(load(tmp_path, config=model.config).state_dict(), model.state_dict())
+
+
+def test_a_trainer_that_calls_save_pretrained(make_trainer, tmp_path):
+    trainer = make_trainer(model=customized())
+    trainer._save = trainer.model.save_pretrained
+    trainer.save_model(str(tmp_path))
+    assert defaults(load(tmp_path)) == defaults(customized())
+    assert load_file(tmp_path / "model.safetensors").keys() == WEIGHTS.keys()

@@ -189,7 +189,8 @@ class HuginnConfig(Config):
 
     def to_dict(self) -> dict[str, Any]:
         """A carried setting that repeats a field follows that field."""
-        saved = deepcopy(self.other_settings) | {"model_type": self.model_type}
+        saved = deepcopy(self.other_settings)
+        saved["model_type"] = self.model_type
         for name, keys in _keys(self.variant).items():
             value, stated = getattr(self, name), [key for key in keys if key in saved]
             if not stated or saved[stated[0]] != value:
@@ -199,7 +200,11 @@ class HuginnConfig(Config):
         if self.rope_scaling or "rope_scaling" in saved:
             saved["rope_scaling"] = deepcopy(self.rope_scaling)
         rope = (self.rope_scaling or {"rope_type": "default"}) | {"rope_theta": self.rope_theta}
-        implied = {"rope_parameters": rope, "effective_expected_depth": self.depth}
+        implied = {
+            "rope_parameters": rope,
+            "n_layers": self.layers,
+            "effective_expected_depth": self.depth,
+        }
         return saved | {key: value for key, value in implied.items() if saved.get(key) is not None}
 
     def unknown_settings(self) -> list[str]:

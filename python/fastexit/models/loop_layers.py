@@ -161,7 +161,8 @@ def _build(config: LoopedLayersConfig) -> Any:
 
     base = {key: x for key, x in config.base_config.items() if not key.endswith(_NOT_LOADED)}
     base |= {"tie_word_embeddings": config.tie_embeddings}
-    return AutoModelForCausalLM.from_config(AutoConfig.for_model(**deepcopy(base)))
+    theirs = AutoConfig.for_model(**deepcopy(base))
+    return AutoModelForCausalLM.from_config(theirs)  # type: ignore[no-untyped-call]
 
 
 def _run_layer(

@@ -51,6 +51,11 @@ def _complete_state(model: "Pretrained", state: dict[str, Any], prefix: str, _: 
         state[prefix + EMBEDDED] = checkpoint.to_tensor(settings)
 
 
+def _weights_of(model: nn.Module) -> dict[str, Tensor]:
+    """Also where a subclass of Trainer calls `save_pretrained` as it saves."""
+    return {name: x for name, x in model.state_dict().items() if name != EMBEDDED}
+
+
 def _before_load(model: "Pretrained", state: dict[str, Any], prefix: str, *_: object) -> None:
     state.pop(prefix + EMBEDDED, None)
     model._shared = weights.find_shared(model)
@@ -195,10 +200,10 @@ class Pretrained(LoopedModel):
         save that is killed leaves the old model or the new one. With sharded weights every rank
         must make the call, and the first one writes.
         """
-        own, config = weights.unwrapped(self.state_dict()), self._current_config()
+        own, config = weights.unwrapped(_weights_of(self)), self._current_config()
         weights.check_plain(own)
         blank = self._blank(config)
-        weights.check_weights(own, blank.state_dict(), "model")
+        weights.check_weights(own, _weights_of(blank), "model")
         weights.check_modules(self, blank)
         settings = self._describe(weights.widest_dtype(own.values()))
         if config.tie_embeddings:
@@ -322,7 +327,7 @@ def _weights_for(
     stored = {name: x for name, x in stored.items() if name not in model.ignored_weights}
     if model.config.tie_embeddings:
         weights.fill_in_tied(stored, embedding)
-    weights.check_weights(stored, model.state_dict(), "checkpoint")
+    weights.check_weights(stored, _weights_of(model), "checkpoint")
     dtype = dtype or stored[embedding].dtype
     # Copies, since a mapped file may be replaced or cut while the model lives.
     copies = {x: x.to(device, dtype, copy=True) for x in set(stored.values())}

@@ -4,6 +4,7 @@ import re
 from collections.abc import Collection, Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from functools import reduce
+from inspect import unwrap
 from types import MethodType
 from typing import Any
 
@@ -121,10 +122,12 @@ def check_modules(model: nn.Module, blank: nn.Module) -> None:
         forward = own.get("_old_forward" if "_hf_hook" in own else "forward")
         if name and _is_other_forward(inside, forward):
             raise ValueError(f"the forward of {name} has been replaced, and would be lost")
+        # transformers decorates the forward of each subclass of its layers, such as FSDP's.
+        usual = unwrap(kind.forward), unwrap(type(expected).forward)
         if (
             inside is None
             or kind.extra_repr(inside) != kind.extra_repr(expected)
-            or (name and type(inside).forward not in (kind.forward, type(expected).forward))
+            or (name and unwrap(type(inside).forward) not in usual)
         ):
             raise ValueError(
                 f"the model's config cannot describe {name}: it would load as "
