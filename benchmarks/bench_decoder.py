@@ -111,7 +111,7 @@ def serve(model, jobs, **options):
     engine.run()
 
 
-def mixed_requests(count, longest_prompt=16, most_new=24):
+def mixed_requests(count, longest_prompt=12, most_new=16):
     draw, text = random.Random(0), held_out_prompts(64, 256).flatten().tolist()
     starts = [draw.randrange(len(text) - longest_prompt) for _ in range(count)]
     return [
@@ -122,7 +122,7 @@ def mixed_requests(count, longest_prompt=16, most_new=24):
 
 def test_a_served_batch(benchmark, device):
     """The gate is a constant, with which `Sampled` runs 2 of 4 rounds on average."""
-    model, jobs = model_for(device, 1, torch.bfloat16), mixed_requests(256)
+    model, jobs = model_for(device, dtype=torch.bfloat16), mixed_requests(256)
     nn.init.zeros_(model.model.early_exit_gate.weight)
     nn.init.constant_(model.model.early_exit_gate.bias, log((1 - STAY) / STAY))
     calls = {

@@ -49,7 +49,7 @@ def train(steps: int = STEPS, device: str = "cpu", seed: int = 0) -> LoopedDecod
     torch.manual_seed(seed)
     model = LoopedDecoder(CONFIG).to(device)
     # Without the entropy term the gate settles on one round, and the others learn nothing.
-    model.objective = {"exit_entropy_weight": 0.05}
+    model.objective = {"exit_entropy_weight": 0.1}
     model.cache_rule = "copy_exit"  # A byte that exits runs no more rounds.
     windows = split_text()[0].to(device).unfold(0, WINDOW, 1)
     optimizer = torch.optim.AdamW(model.parameters(), 3e-3, betas=(0.9, 0.95), fused=True)

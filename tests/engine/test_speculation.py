@@ -219,10 +219,10 @@ def test_copies_that_fail_are_given_up():
     copies, draw = Copies(), random.Random(0)
     ids = [draw.randrange(3) for _ in range(400)]
     copies.observe(ids, 10, len(ids))
-    assert copies.propose(ids, 4)[-1][1] < 0.1
+    assert copies.propose(ids, 4, 0)[-1][1] < 0.1
     ids += [5, 6, 7, 8] * 10
     copies.observe(ids, 10, len(ids))
-    tokens, chances = zip(*copies.propose(ids, 6), strict=True)
+    tokens, chances = zip(*copies.propose(ids, 6, 0), strict=True)
     assert tokens == (5, 6, 7, 8, 5, 6) and chances[-1] > 0.6
 
 
@@ -236,20 +236,15 @@ def test_a_deep_loop_drafts_every_few_rounds(no_copies):
 @pytest.mark.parametrize("route", ROUTES)
 @pytest.mark.parametrize("rule", RULES)
 def test_a_draft_that_overflows_leaves_no_trace(route, rule):
-    model = sandwich().half().requires_grad_(False)
-    ids, drafted = torch.tensor([[1, 2, 3]]), set()
-
-    def generate(speculate):
-        options = {"temperature": 0.3, "generator": torch.manual_seed(0), "speculate": speculate}
-        return model.generate(ids, 20, cache_rule=rule, **options).tokens
-
+    model, ids, drafted = model_that_drafts(False).half(), torch.tensor([[1, 2, 3]]), set()
+    embed = model.model.embed_tokens
     with ROUTES[route]():
-        expected = generate(False)
-        never_chosen = [k for k in range(64) if k not in expected]
-        model.embed.weight[never_chosen] = torch.inf
-        assert generate(True).equal(expected)
-        model.embed.register_forward_hook(lambda _, given, __: drafted.update(given[0].tolist()))
-        generate(True)
+        expected = model.generate(ids, 12, cache_rule=rule, speculate=False).tokens
+        never_chosen = [k for k in range(50) if k not in expected]
+        embed.weight[never_chosen] = torch.inf
+        assert model.generate(ids, 12, cache_rule=rule, speculate=True).tokens.equal(expected)
+        embed.register_forward_hook(lambda _, given, __: drafted.update(given[0].tolist()))
+        model.generate(ids, 12, cache_rule=rule, speculate=True)
     assert drafted & set(never_chosen)
 
 

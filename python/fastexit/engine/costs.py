@@ -18,19 +18,21 @@ from fastexit.engine.sampling import Sampling
 class Rates(NamedTuple):
     call: float
     """Of a torch function, on the host."""
+    row: float
+    """Of the scheduler's work on one token, on the host."""
     multiply_add: float
     value: float
     """For each value of a row that a function other than a matmul works on."""
 
 
-CPU = Rates(call=1.5e5, multiply_add=0.4, value=8.0)
+CPU = Rates(call=1.5e5, row=3e5, multiply_add=0.4, value=8.0)
 # From an H100's data sheet and typical launch times. Nothing here has been measured on a GPU.
-GPU = Rates(call=1e7, multiply_add=0.008, value=8.0)
+GPU = Rates(call=1e7, row=2e7, multiply_add=0.008, value=8.0)
 _INT8_SHARE = 0.6
 # What a choice costs for each token of the vocabulary, in values.
 _GREEDY, _SAMPLED, _SORTED = 6, 50, 300
-SCHEDULER_CALLS = 30
-"""What the engine itself adds to each call of a stage."""
+# What the engine itself adds to each call of a stage, and to each pass.
+_STAGE_CALLS, _PASS_CALLS = 15, 25
 
 
 def _stored_bytes(weight: Any) -> int:
@@ -44,7 +46,7 @@ class Meter(TorchFunctionMode):
     """Counts the torch calls and the matrices of one call of a stage, whatever its code."""
 
     def __init__(self) -> None:
-        self.calls = SCHEDULER_CALLS
+        self.calls = _STAGE_CALLS
         self.weights = self.bytes = self.width = 0
         self._seen: set[int] = set()
 
@@ -89,9 +91,10 @@ class Costs:
         return matmuls + meter.calls * (rates.call + rows * meter.width * rates.value)
 
     def round(self, rows: float) -> float:
-        return self._stage("round", rows) + rows * self._keys
+        own = _PASS_CALLS * self._rates.call + rows * self._rates.row
+        return self._stage("round", rows) + rows * self._keys + own
 
     def readout(self, rows: float) -> float:
         """Of choosing a token for each row, and running the prelude of what is chosen."""
         stages = sum(self._stage(name, rows) for name in ("coda", "head", "prelude"))
-        return stages + rows * self._choice
+        return stages + rows * (self._choice + self._rates.row)

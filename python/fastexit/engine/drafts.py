@@ -21,7 +21,8 @@ class Stride:
         # starts from a guess, and is tracked at so few depths that a deep loop costs little.
         depths = {d for k in range(17) for d in (1 << k, 3 << k) if d < rounds}
         self._prior = {d: 0.6 * (1 - d / rounds) for d in sorted(depths)}
-        self._wrong, self._weight = dict(self._prior), dict.fromkeys(depths, 0.5)
+        self._wrong = dict(self._prior)
+        self._weight: dict[int, float] = {}
         self.rounds = rounds
         """Between drafts. All the rounds stands for no drafts."""
         self.passes = self.rows = self.waste = 0.0
@@ -33,14 +34,17 @@ class Stride:
         self._depth += (depth - self._depth) / min(self._tokens, _MEMORY)
         last_wrong = max((at for at, draft in drafts if draft != choice), default=0)
         first_right = min((at for at, _ in drafts if at > last_wrong), default=depth)
-        for at, wrong in self._wrong.items():
-            if last_wrong < at < first_right:
-                # Not tried. Old evidence fades, so that drafts get another try now and then.
-                self._wrong[at] += (self._prior[at] - wrong) / (1.5 * _MEMORY)
-                self._weight[at] = max(self._weight[at] * 0.9, 2)
-            else:
-                self._weight[at] = min(self._weight[at] + 1, _MEMORY)
+        deeper = 1.0
+        for at, wrong in reversed(self._wrong.items()):
+            if not last_wrong < at < first_right:
+                self._weight[at] = min(self._weight.get(at, 0.5) + 1, _MEMORY)
                 self._wrong[at] += ((at <= last_wrong) - wrong) / self._weight[at]
+            elif at in self._weight:  # Old evidence fades, so that this depth gets another try.
+                self._wrong[at] += (min(self._prior[at], deeper + 0.1) - wrong) / (1.5 * _MEMORY)
+                self._weight[at] = max(self._weight[at] * 0.9, 2)
+            else:  # Never tried, so it is taken to be a little worse than the next depth.
+                self._wrong[at] += (min(self._prior[at], deeper + 0.1) - wrong) / 3
+            deeper = self._wrong[at]
 
     def _expect(self, stride: int) -> tuple[float, float, float]:
         """A wrong draft costs `stride` passes more, and the rows of all that followed it."""
@@ -116,13 +120,14 @@ class Copies:
                     self._ends[tuple(ids[end - length : end])] = end
             self._indexed, self._source = end + 1, source + 1
 
-    def propose(self, ids: list[int], most: int) -> list[tuple[int, float]]:
+    def propose(self, ids: list[int], most: int, least_chance: float) -> list[tuple[int, float]]:
         """Tokens to follow `ids`, each with the chance that it and those before it are right."""
         source, length = self._match(ids, len(ids))
         proposed: list[tuple[int, float]] = []
         chance = 1.0
         for k in range(most if length else 0):
-            chance *= self._chance[min(length + k, _LONGEST_MATCH)]
+            if (chance := chance * self._chance[min(length + k, _LONGEST_MATCH)]) < least_chance:
+                break
             behind = source + k - len(ids)  # A repeat may run on into its own copies.
             proposed.append((ids[source + k] if behind < 0 else proposed[behind][0], chance))
         return proposed

@@ -7,7 +7,7 @@ from fastexit.engine.exits import Decision, ExitRule
 from fastexit.engine.request import Token
 from fastexit.engine.rows import regroup, take
 from fastexit.engine.runner import Runner
-from fastexit.engine.sampling import choose_each, log_probabilities, noise_key
+from fastexit.engine.sampling import choose_each, log_probabilities
 from fastexit.looped.cache import as_indices
 from fastexit.looped.loop import Loop
 from fastexit.looped.stages import Model, State, like_state, tensors_of
@@ -98,7 +98,7 @@ class Passes:
         return take([hidden], [places[row] for row in wanted])[0] if wanted else None
 
     def _choose(self, tokens: list[Token], logits: Tensor) -> None:
-        keys = [noise_key(token.sequence.seed, token.position) for token in tokens]
+        keys = [token.noise_key() for token in tokens]
         choices = choose_each(logits, [token.sequence.sampling for token in tokens], keys)
         exits = [row for row, token in enumerate(tokens) if not token.is_open]
         found = choices

@@ -9,9 +9,12 @@ from torch import Tensor
 
 from fastexit.engine.drafts import Copies
 from fastexit.engine.sampling import NO_TOKEN, Sampling, log_probabilities, noise_key
-from fastexit.looped.cache import Slots
+from fastexit.looped.cache import LONG_RUN, Slots
 from fastexit.looped.context import Stage
 from fastexit.policies.base import Policy
+
+# Fewer than a long run, whose mask would not hide a draft's NaN from the tokens before it.
+MOST_DRAFTS = LONG_RUN - 2
 
 
 @dataclass(eq=False)
@@ -77,6 +80,12 @@ class Token:
     """Those of its exit, kept for a processor or a criterion."""
     drafts: list[tuple[int, int]] = field(default_factory=list)
     """Each earlier choice, after how many rounds it was made."""
+    _key: tuple[int, int] = (0, 0)
+
+    def noise_key(self) -> tuple[int, int]:
+        if not self._key[0] and self.sequence.sampling.temperature:
+            self._key = noise_key(self.sequence.seed, self.position)
+        return self._key
 
 
 @dataclass(eq=False, kw_only=True)
@@ -115,6 +124,10 @@ class Sequence:
         """How many positions are final, and have stored all that they will."""
         return min(self.tokens[0].position if self.tokens else self.started, self.final)
 
+    @property
+    def room_for_drafts(self) -> int:
+        return MOST_DRAFTS - (self.started - self.final)
+
     def can_start(self, position: int) -> bool:
         """Nothing reads what follows the last token or an end of text."""
         return position < min(len(self.ids), self.limit - 1) and (
@@ -137,7 +150,7 @@ class Sequence:
                     f"a logits processor must return scores of shape {list(logits.shape)}, "
                     f"got {found}"
                 )
-        choice = self.sampling.choose(scores, [noise_key(self.seed, token.position)])
+        choice = self.sampling.choose(scores, [token.noise_key()])
         token.choice, token.logprob = int(choice), float(log_probabilities(logits, choice))
         return scores
 

@@ -15,7 +15,7 @@ from fastexit.engine import graphs
 from fastexit.engine.costs import Meter
 from fastexit.engine.request import Token
 from fastexit.engine.sampling import noise_key, random_bits
-from fastexit.looped.cache import HIDDEN, PagedCache, Plan, PromptPlan, Slots, as_indices, long_runs
+from fastexit.looped.cache import HIDDEN, PagedCache, Plan, PromptPlan, Slots, as_table, long_runs
 from fastexit.looped.context import Context, Stage
 from fastexit.looped.loop import Loop
 from fastexit.looped.rules import RULES
@@ -133,7 +133,7 @@ class Runner:
             stored = lines if stage == "coda" and self.has_one_coda else rounds
             slots, lines = cache.assign(places, positions, stored), cache.lines_of(places, stored)
         seeds = [x.sequence.model_seed for x in tokens]
-        numbers = as_indices([slots, lines, positions, rounds, seeds], self._device)
+        numbers = as_table([slots, lines, positions, rounds, seeds], self._device)
         runs = [] if cache is None else long_runs(lines)
         is_plain = bool(runs) or stage not in self._layers
         if self.graphs is not None and not is_plain and len(tokens) <= graphs.MOST_ROWS:

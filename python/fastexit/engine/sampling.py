@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from fastexit._core.checks import as_float, result_dtype
-from fastexit.looped.cache import as_indices
+from fastexit.looped.cache import as_indices, as_table
 from fastexit.ops import fused
 from fastexit.runtime.arguments import as_count
 
@@ -67,7 +67,7 @@ class Sampling(NamedTuple):
         if not self.temperature:
             top, tokens = logits.max(1)
             return tokens.where(top.isfinite(), NO_TOKEN)
-        own_keys, has_cuts = as_indices(keys, logits.device), self.top_k or self.top_p < 1
+        own_keys, has_cuts = as_table(keys, logits.device), self.top_k or self.top_p < 1
         if not has_cuts and (found := fused.sample(logits, own_keys, self.temperature)) is not None:
             return found
         logits, size = logits.to(result_dtype(logits.dtype)), logits.shape[1]

@@ -21,11 +21,11 @@ from fastexit.engine.costs import Costs
 from fastexit.engine.drafts import MOST_COPIES, Stride
 from fastexit.engine.matmul import few_row_matmuls
 from fastexit.engine.passes import Passes
-from fastexit.engine.request import Prefix, Request, Sequence, Token
+from fastexit.engine.request import MOST_DRAFTS, Prefix, Request, Sequence, Token
 from fastexit.engine.runner import Runner
 from fastexit.engine.sampling import NO_TOKEN, Sampling
 from fastexit.engine.scales import rows_share_a_scale
-from fastexit.looped.cache import LONG_RUN, Slots
+from fastexit.looped.cache import Slots
 from fastexit.looped.context import Stage
 from fastexit.looped.rules import CacheRule
 from fastexit.looped.stages import Model
@@ -33,8 +33,6 @@ from fastexit.runtime.arguments import as_count
 
 PROMPT_TOKENS = 512
 """So many tokens of prompts are in flight at most, which bounds the time and memory of a pass."""
-# Fewer than a long run, whose mask would not hide a draft's NaN from the tokens before it.
-_MOST_DRAFTS = LONG_RUN - 2
 
 
 class Engine:
@@ -277,33 +275,36 @@ class Engine:
         if may_draft and self._is_stride_stale:
             length = sum(one.final for one in decoding) / len(decoding)
             self._costs.update(length * self._runner.key_bytes(), decoding[0].sampling)
-            self._stride.choose(self._costs, len(decoding), _MOST_DRAFTS, bool(self._speculate))
+            self._stride.choose(self._costs, len(decoding), MOST_DRAFTS, bool(self._speculate))
             self._is_stride_stale = False
-        rows = sum(token.runs for one in decoding for token in one.tokens) + len(decoding)
+        ready = []
         for sequence in decoding:
-            room = _MOST_DRAFTS - (sequence.started - sequence.final)
-            if not (room > 0 and sequence.can_start(sequence.started)):
-                continue
             if not self._overlaps and any(token.runs for token in sequence.tokens):
                 continue
-            self._start(sequence, 1)
-            if may_draft and sequence.started == len(sequence.ids):
-                rows += self._start_copies(
-                    sequence, min(room - 1, MOST_COPIES), len(decoding), rows
-                )
+            if sequence.room_for_drafts and sequence.can_start(sequence.started):
+                self._start(sequence, 1)
+                ready.append(sequence)
+        if may_draft and ready:
+            self._start_copies(ready, decoding)
 
-    def _start_copies(self, sequence: Sequence, most: int, sequences: int, rows: int) -> int:
-        first = sequence.started
-        sequence.copies.observe(sequence.ids, sequence.prompt, sequence.final)
-        for token, chance in sequence.copies.propose(sequence.ids, most):
-            own_rows = rows + sequence.started - first
-            if chance < self._stride.least_chance_of_a_copy(self._costs, sequences, own_rows):
-                break
-            sequence.ids.append(token)
-            if not sequence.can_start(sequence.started):
-                break
-            self._start(sequence, 1)
-        return sequence.started - first
+    def _start_copies(self, ready: list[Sequence], decoding: list[Sequence]) -> None:
+        """Each row makes the next one dearer, so each copy needs a better chance than the last."""
+        rows = sum(token.runs for one in decoding for token in one.tokens)
+        least_chance = self._stride.least_chance_of_a_copy(self._costs, len(decoding), rows)
+        for sequence in ready:
+            if least_chance >= 1 or sequence.started < len(sequence.ids):
+                continue
+            sequence.copies.observe(sequence.ids, sequence.prompt, sequence.final)
+            most = min(sequence.room_for_drafts, MOST_COPIES)
+            for token, chance in sequence.copies.propose(sequence.ids, most, least_chance):
+                if chance < least_chance:
+                    break
+                sequence.ids.append(token)
+                if not sequence.can_start(sequence.started):
+                    break
+                self._start(sequence, 1)
+                rows += 1
+                least_chance = self._stride.least_chance_of_a_copy(self._costs, len(decoding), rows)
 
     def _follow(self, token: Token) -> None:
         """Makes the token's choice the next id, and rolls back what followed another."""

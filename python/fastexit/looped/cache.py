@@ -5,8 +5,9 @@ round, which lists the slot that this round reads at each position. So a cache r
 the table, and copies no keys.
 """
 
+from array import array
 from collections.abc import Iterable, Sequence
-from itertools import groupby
+from itertools import chain, groupby
 from typing import NamedTuple
 
 import torch
@@ -26,8 +27,15 @@ Slots = list[list[int]]
 """Those of a sequence: for each position, one for each round that its token has stored."""
 
 
-def as_indices(values: Sequence[object], device: torch.device) -> Tensor:
-    return upload(torch.tensor(values, dtype=torch.int64, device="cpu"), device)
+def as_indices(values: Sequence[int], device: torch.device) -> Tensor:
+    """Through an array, which takes a fifth of the time of `torch.tensor`."""
+    if not values:
+        return torch.empty(0, dtype=torch.int64, device=device)
+    return upload(torch.frombuffer(array("q", values), dtype=torch.int64), device)
+
+
+def as_table(rows: Sequence[Sequence[int]], device: torch.device) -> Tensor:
+    return as_indices(list(chain(*rows)), device).view(len(rows), len(rows[0]))
 
 
 class PagedCache:
@@ -83,20 +91,30 @@ class PagedCache:
 
     def assign(self, sequences: list[int], positions: list[int], rounds: list[int]) -> list[int]:
         """A slot for each token's keys and values, or HIDDEN where the rule stores none."""
-        slots, places, columns = [], [], []
-        for sequence, position, round_index in zip(sequences, positions, rounds, strict=True):
-            if round_index >= self.lines:
+        if sequences:
+            self.reserve(max(sequences) + 1, max(positions) + 1, 0)
+        lines, width, carries = self.lines, self.table.shape[1], self.rule.carries_over
+        slots: list[int] = []
+        cells: list[int] = []
+        entries: list[int] = []
+        for sequence, position, now in zip(sequences, positions, rounds, strict=True):
+            if now >= lines:
                 slots.append(HIDDEN)
                 continue
             owned = self._sequences.setdefault(sequence, [])
             while len(owned) <= position:
                 owned.append([])
-            slots.append(self._take(owned[position], round_index))
-            places.append((sequence, position))
-            columns.append(self._column(owned[position]))
-        if slots:
-            self.reserve(max(sequences) + 1, max(positions) + 1, len(self._users))
-        self._write(places, columns)
+            own, first = owned[position], sequence * lines * width + position
+            changes_one_line = len(own) == now and not carries
+            slots.append(slot := self._take(own, now))
+            if changes_one_line:
+                cells.append(first + now * width)
+                entries.append(slot)
+            else:
+                cells += range(first, first + lines * width, width)
+                entries += self._column(own)
+        self.reserve(0, 0, len(self._users))
+        self._write(cells, entries)
         return slots
 
     def _take(self, own: list[int], round_index: int) -> int:
@@ -124,13 +142,10 @@ class PagedCache:
         later = own[-1] if own and self.rule.carries_over else HIDDEN
         return own + [later] * (self.lines - len(own))
 
-    def _write(self, places: list[tuple[int, int]], columns: list[list[int]]) -> None:
-        if places:
-            width = self.table.shape[1]
-            starts = [sequence * self.lines * width + position for sequence, position in places]
-            cells = [start + line * width for start in starts for line in range(self.lines)]
-            cells_and_slots = as_indices([cells, [x for one in columns for x in one]], self.device)
-            self.table.view(-1).index_copy_(0, cells_and_slots[0], cells_and_slots[1].int())
+    def _write(self, cells: list[int], entries: list[int]) -> None:
+        if cells:
+            index, slots = as_table([cells, entries], self.device)
+            self.table.view(-1).index_copy_(0, index, slots.int())
 
     def _share(self, slots: Iterable[list[int]]) -> None:
         for own in slots:
@@ -165,7 +180,12 @@ class PagedCache:
         self._sequences[sequence] = [list(own) for own in slots]
         self._share(slots)
         self.reserve(sequence + 1, len(slots), 0)
-        self._write([(sequence, k) for k in range(len(slots))], [self._column(x) for x in slots])
+        lines, width = (
+            range(sequence * self.lines, (sequence + 1) * self.lines),
+            self.table.shape[1],
+        )
+        cells = [line * width + position for position in range(len(slots)) for line in lines]
+        self._write(cells, [slot for own in slots for slot in self._column(own)])
 
     def lines_of(self, sequences: list[int], rounds: list[int]) -> list[int]:
         lines, last = self.lines, self.lines - 1

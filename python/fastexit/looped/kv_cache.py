@@ -10,7 +10,7 @@ from torch.utils.module_tracker import ModuleTracker
 from fastexit._core.checks import INTEGER_DTYPES, as_int, as_tensor, check_dtype
 from fastexit._core.gates import MAX_ROUNDS
 from fastexit._core.limits import MAX_CACHE_BYTES, MAX_LAYERS, as_size
-from fastexit.looped.cache import LONG_RUN, PagedCache, Plan, PromptPlan, as_indices, long_runs
+from fastexit.looped.cache import LONG_RUN, PagedCache, Plan, PromptPlan, as_table, long_runs
 from fastexit.looped.context import check_heads
 from fastexit.looped.grids import DenseGrid
 from fastexit.looped.rules import CacheRule, as_rule
@@ -144,7 +144,7 @@ class CachedAttention:
         slots, lines = cache.assign(sequences, positions, rounds), cache.lines_of(sequences, rounds)
         self.needs_entries = max(slots, default=0) >= 0
         table = cache.table[:, : max(positions, default=0) + 1]
-        plan = Plan(cache, table, *as_indices([slots, lines, positions], cache.device))
+        plan = Plan(cache, table, *as_table([slots, lines, positions], cache.device))
         if not cache.rule.exits_change_others and slots:
             self._refuse_gaps(plan, dict(zip(lines, positions, strict=True)))
         # With gradients, attending a token at a time would keep a copy of the keys for each.
@@ -152,7 +152,7 @@ class CachedAttention:
         self._plan = PromptPlan(plan, runs, slots, positions) if runs else plan
 
     def _refuse_gaps(self, plan: Plan, last_positions: dict[int, int]) -> None:
-        lines, last = as_indices(list(last_positions.items()), plan.cache.device).unbind(1)
+        lines, last = as_table(list(last_positions.items()), plan.cache.device).unbind(1)
         columns = torch.arange(plan.table.shape[1], device=last.device)
         if ((plan.table[lines] < 0) & (columns <= last[:, None])).any():
             rule = plan.cache.rule
