@@ -185,6 +185,11 @@ struct Attention {
     constexpr int64_t kElementsWorthAThread = 16384;
     threads = useful_threads(threads, tokens_read * args.kv_heads * args.group * args.dim,
                              kElementsWorthAThread);
+    // Memory serves a token's heads half again as fast together, so they are split only to give
+    // every thread some work.
+    int64_t runs = 1;
+    for (int64_t row = 1; row < args.rows; ++row) runs += args.lines[row] != args.lines[row - 1];
+    const int64_t parts = ceil_div<int64_t>(threads, runs);
     // Lines differ in length, so each thread lists the tasks and takes the next that is free.
     std::atomic<int64_t> next{0};
     return parallel_ranges(threads, threads, [&](int64_t, int64_t) {
@@ -192,7 +197,7 @@ struct Attention {
       for (Task task{}; task.row + task.rows < args.rows;) {
         task = run_at(task.row + task.rows);
         const int64_t span =
-            std::min(most_rows / task.rows, ceil_div<int64_t>(args.kv_heads, threads));
+            std::min(most_rows / task.rows, ceil_div<int64_t>(args.kv_heads, parts));
         for (; task.head < args.kv_heads; task.head += span) {
           if (number++ != claimed) continue;
           task.heads = std::min(span, args.kv_heads - task.head);
