@@ -13,18 +13,18 @@ from examples import byte_model
 OURO_1_4B = DecoderConfig(
     vocab_size=49152, hidden_size=2048, mlp_size=5632, layers=24, heads=16, rounds=4
 )
-STEPS, KEPT = 1500, Path(__file__).parents[1] / "build" / "byte-model"
+TRAINED = Path(__file__).parents[1] / "tests" / "data" / "trained-lm"
 
 
 @cache
 def trained() -> LoopedDecoder:
-    if not KEPT.exists():
-        byte_model.train(STEPS).save_pretrained(KEPT)
-    return LoopedDecoder.from_pretrained(KEPT)
+    return LoopedDecoder.from_pretrained(TRAINED)
 
 
 def held_out_prompts(batch: int, length: int) -> torch.Tensor:
-    return byte_model.held_out_text().view(64, -1)[:batch, :length]
+    """From the end of Python's help text. The model knows only ASCII, so the rest are spaces."""
+    text = byte_model.held_out_text().view(64, -1)[:batch, :length]
+    return text.where(text < trained().config.vocab_size, ord(" "))
 
 
 @torch.no_grad()
