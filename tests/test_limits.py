@@ -37,7 +37,7 @@ def test_large_but_real_sizes_are_taken():
     assert fx.KVCache("full", **sizes, max_tokens=8192, device="meta").nbytes == 384 * 2**30
 
 
-@pytest.mark.parametrize("name, limited", [("max_rounds",) * 2, ("max_new_tokens", "max_tokens")])
+@pytest.mark.parametrize("name, limited", [("max_rounds",) * 2, ("max_new_tokens",) * 2])
 def test_generating(name, limited):
     model = LoopedDecoder(DecoderConfig(**DECODER, max_positions=10**30))
     with refusal(limited):

@@ -12,7 +12,7 @@ from benchmarks.memory import peak_bytes
 from tests.engine.like_a_gpu import ROUTES
 from tests.engine.plain_loop import decode_plainly
 from tests.models.by_hand import RULES, tiny_model, trained_model
-from tests.models.families import sandwich
+from tests.models.families import Sandwich, sandwich
 
 GATE = policies.CdfThreshold(0.7)
 PROMPT = list(b"The value of a ")
@@ -278,3 +278,60 @@ def test_where_every_round_runs_a_policys_own_decide_counts():
     made = model.generate(torch.tensor([PROMPT]), 8, policy=policy)
     assert made.index.equal(model(made.tokens, policy=policy).index[:, -9:-1])
     assert not made.index.equal(model(made.tokens, policy=GATE).index[:, -9:-1])
+
+
+def test_a_request_on_which_the_model_raises_fails_alone():
+    class Short(Sandwich):
+        def run_round(self, state, ctx):
+            if ((ctx.positions > 9) & (ctx.round_index == 2)).any():
+                raise IndexError("no such position")
+            return super().run_round(state, ctx)
+
+    model = Short().double()
+    engine = fx.Engine(model, speculate=False)
+    good, bad, late = engine.add([1, 2], 6), engine.add([3] * 20, 2), engine.add([4] * 8, 9)
+    with pytest.raises(IndexError):
+        engine.run()
+    assert good.tokens == decode_plainly(model, [1, 2], 6, "full")[0] and not good.error
+    assert bad.error and not bad.tokens and late.error and len(late.tokens) == 3
+
+
+def test_a_long_prompt_is_not_starved_and_waiting_costs_no_time(monkeypatch):
+    monkeypatch.setattr(scheduler, "PROMPT_TOKENS", 16)
+    monkeypatch.setattr(scheduler, "_MOST_UNREAD", 64)
+    engine = fx.Engine(trained_model(), max_sequences=100, max_rounds=1)
+    long, others = engine.add([65] * 50, 1), [engine.add([66] * 9, 1) for _ in range(60)]
+    while not long.done:
+        engine.step()
+        assert len(engine._active) < 12
+    assert sum(request.done for request in others) < 10
+
+
+@pytest.mark.parametrize("change", ["weights", "dtype", "autocast"])
+def test_nothing_is_reused_from_another_model(change):
+    model = sandwich().float()
+    engine = fx.Engine(model)
+    with torch.autocast("cpu", enabled=change == "autocast"):
+        first = finished(engine, [1, 2, 3, 4], 3)
+    if change == "weights":
+        model.load_state_dict(Sandwich().state_dict())
+    elif change == "dtype":
+        model.double()
+    second = finished(engine, [1, 2, 3, 4, 5], 3, reuse=first)
+    fresh = finished(fx.Engine(model), [1, 2, 3, 4, 5], 3)
+    assert second.logprobs == pytest.approx(fresh.logprobs, abs=1e-5)
+
+
+def test_finished_requests_keep_a_bounded_cache():
+    engine = fx.Engine(trained_model(), max_sequences=2, max_reuse_bytes=1)
+    requests = [engine.add(PROMPT, 2) for _ in range(20)]
+    engine.run()
+    assert slots_in_use(engine) == 2 * 4 * 16
+    assert finished(engine, PROMPT, 2, reuse=requests[0]).tokens == requests[0].tokens
+
+
+def test_a_pass_cannot_start_another():
+    engine = fx.Engine(trained_model())
+    engine.add(PROMPT, 2, stopping_criteria=lambda *_: engine.run())
+    with pytest.raises(RuntimeError, match="from inside a pass"):
+        engine.run()

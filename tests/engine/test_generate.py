@@ -128,7 +128,7 @@ def test_hindsight_needs_every_round(policy, speculate):
         ({"attention_mask": torch.zeros(1, 2)}, TypeError, "attention_mask"),
         ({"attention_mask": torch.ones(2).bool()}, ValueError, "attention_mask must have shape"),
         ({"max_new_tokens": -1}, ValueError, "max_new_tokens"),
-        ({"max_new_tokens": 10**12}, ValueError, "65536 tokens"),
+        ({"max_new_tokens": 10**5}, ValueError, "65536 tokens"),
         ({"cache_rule": "copy"}, ValueError, "cache_rule must be one of"),
         ({"prefill": "all"}, ValueError, "prefill"),
         ({"eos_token_id": 64}, ValueError, "eos_token_id"),
@@ -148,3 +148,12 @@ def test_hindsight_needs_every_round(policy, speculate):
 def test_bad_arguments(change, error, message):
     with pytest.raises(error, match=message):
         tiny_model().generate(**{"input_ids": torch.tensor([[1, 2]]), "max_new_tokens": 2} | change)
+
+
+def test_criteria_count_padding_as_transformers_does_and_rows_end_in_an_end_of_text():
+    from transformers import MaxLengthCriteria
+
+    model, (ids, mask) = tiny_model(), padded_prompts([5, 1, 3])
+    options = {"attention_mask": mask, "stopping_criteria": MaxLengthCriteria(7)}
+    made = model.generate(ids, 4, eos_token_id=63, **options)
+    assert made.index.ge(0).sum(1).tolist() == [2, 2, 2] and made.tokens[:, 7:].eq(63).all()

@@ -11,8 +11,10 @@ RULES = ["full", "copy_exit", "skip", "share_first"]
 
 
 def tiny_model(device="cpu"):
-    """In float64, so that rounding moves no exit and no token."""
-    return LoopedDecoder.from_pretrained(TINY, dtype=torch.float64, device=device)
+    """In float64, so that rounding moves no exit and no token. No token ends its texts."""
+    model = LoopedDecoder.from_pretrained(TINY, dtype=torch.float64, device=device)
+    model.eos_token_id = []
+    return model
 
 
 def trained_model(device="cpu"):

@@ -44,9 +44,11 @@ HEADS = (-1, 2, 8)
     "name, method, message",
     [
         ("run_prelude", fx.LoopedModel.run_prelude, "must define run_prelude"),
-        ("run_prelude", lambda s, ids, _: s.embed(ids)[None], r"\[8, ...\].*got \[1, 8, 16\]"),
-        ("run_prelude", lambda s, ids, _: (s.embed(ids), 3), r"got \(\[8, 16\], int\)"),
+        ("run_prelude", lambda s, ids, _: s.embed(ids)[None], r"\[\d, ...\].*got \[1, \d, 16\]"),
+        ("run_prelude", lambda s, ids, _: (s.embed(ids), 3), r"got \(\[\d, 16\], int\)"),
         ("run_round", lambda _, state, __: state[0], "a state like the one that it gets"),
+        ("run_round", lambda _, state, __: (state[0].add_(1), state[1]), "its input in place"),
+        ("run_coda", lambda s, state, _: s.lm_head(state[0]), r"16\] for . tokens, which lm_head"),
         ("run_round", twice, "twice with layer 0"),
         (
             "run_round",
@@ -56,7 +58,7 @@ HEADS = (-1, 2, 8)
         (
             "run_round",
             attending((-1, 16), HEADS, HEADS),
-            r"query must have shape \[8, heads, size\]",
+            r"query must have shape \[\d, heads, size\]",
         ),
         ("run_round", attending(HEADS, (-1, 4, 4), HEADS), "key must have shape"),
         ("run_round", attending(HEADS, HEADS, (-1, 1, 16)), "value must have shape"),
@@ -89,6 +91,9 @@ def test_a_depth_beyond_the_loop(policy):
     for call in (model, model.record, lambda ids, **x: model.generate(ids, 2, **x)):
         with pytest.raises(ValueError, match="pass max_rounds=8"):
             call(IDS, policy=policy)
+    model.default_policy = policy
+    with pytest.raises(ValueError, match="pass max_rounds=8"):
+        model.generate(IDS, 2)
     assert model.generate(IDS, 2, policy=policy, max_rounds=8).index.eq(7).all()
 
 
@@ -134,6 +139,37 @@ def test_the_calibrated_limit_is_what_decoding_costs(rule):
     assert decoded == pytest.approx(report.loss, abs=1e-3)
 
 
+def test_a_policy_decodes_only_under_the_rule_of_its_calibration(tmp_path):
+    model = sandwich()
+    calibrated = fx.calibrate(policies.EntropyBelow, model.record(IDS), max_mean_rounds=2)
+    policies.AnyOf(calibrated).save(tmp_path / "policy.json")
+    loaded, model.cache_rule = policies.load(tmp_path / "policy.json"), "copy_exit"
+    for policy in (calibrated, loaded):
+        with pytest.raises(ValueError, match="calibrated under the cache rule 'full'"):
+            model.generate(IDS, 2, policy=policy)
+        assert model.generate(IDS, 2, policy=policy, cache_rule="full").index.min() >= 0
+    assert model.generate(IDS, 2, policy=calibrated.for_rule(None)).index.min() >= 0
+
+
+def test_a_tied_model_of_ones_own_under_trainer_and_peft(tmp_path):
+    import peft
+    import transformers
+
+    model = sandwich().float()
+    model.vocab_size, model.device, model.lm_head.weight = 64, "cpu", model.embed.weight
+    model.load_state_dict({k: x.clone() for k, x in model.state_dict().items()}, assign=True)
+    assert model.lm_head.weight is model.embed.weight
+    arguments = transformers.TrainingArguments(tmp_path, max_steps=1, report_to=[], use_cpu=True)
+    data = [{"input_ids": row, "labels": row} for row in IDS]
+    lora = peft.LoraConfig(task_type="CAUSAL_LM", target_modules=["query"])
+    for wrap in (lambda x: x, lambda x: peft.get_peft_model(x, lora)):
+        trainer = transformers.Trainer(wrapped := wrap(model), arguments, train_dataset=data)
+        assert trainer.train().training_loss > 1
+        trainer.save_model(tmp_path)
+    assert wrapped.generate(IDS, 2).tokens.shape == (2, 6)
+    assert {"model.safetensors", "adapter_model.safetensors"} < {x.name for x in tmp_path.iterdir()}
+
+
 def test_a_recording_leaves_out_padding_and_keeps_documents_apart(monkeypatch):
     monkeypatch.setattr("fastexit.models.recording._TOKENS", 20)
     model, (ids, mask) = tiny_model(), padded_prompts([9, 1, 6, 4])
@@ -148,11 +184,12 @@ def test_a_recording_leaves_out_padding_and_keeps_documents_apart(monkeypatch):
     assert packed.mask.sum() == packed.cluster.unique().numel() == 4
 
 
-def test_a_recording_has_no_dropout_and_leaves_the_mode_alone():
+def test_recording_and_decoding_have_no_dropout_and_leave_the_mode_alone():
     model = sandwich()
-    expected = model.record(IDS).loss
+    expected, tokens = model.record(IDS).loss, model.generate(IDS, 9).tokens
     model.core[0].mlp.append(torch.nn.Dropout(0.5))
     assert_close(model.train().record(IDS).loss, expected)
+    assert model.generate(IDS, 9).tokens.equal(tokens)
     assert all(module.training for module in model.modules())
 
 

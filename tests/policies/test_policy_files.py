@@ -6,9 +6,9 @@ import torch
 from fastexit import policies as p
 from fastexit.policies import json_format
 
-from tests.released import EVERY_LIVE_POLICY, RELEASED
+from tests.released import DATA, EVERY_LIVE_POLICY
 
-VERSION_1 = RELEASED / "policy.json"
+VERSION_1 = DATA / "release-0.1" / "policy.json"
 
 
 def document(policy, **others):
@@ -85,7 +85,7 @@ def test_a_subclass_is_not_saved_as_its_parent(tmp_path):
         ("[" * 60000, "not JSON"),
         (" " * 70000, "over 65536 bytes"),
         ('{"model_type": "ouro"}', "not a policy file"),
-        (document({"type": "Future"}, version=2, more=1), "version 2.*upgrade"),
+        (document({"type": "Future"}, version=3, more=1), "version 3.*upgrade"),
         (document({}, version="1"), "whole number"),
         (document(None), "must be an object"),
         (document({"type": "Policy"}), '"type" must be one of Act'),

@@ -110,3 +110,8 @@ def process_groups(module: Any) -> list["dist.ProcessGroup"]:
     state = module._get_fsdp_state()
     sets = getattr(state, "_fsdp_param_groups", None) or filter(None, [state._fsdp_param_group])
     return [group for weights in sets for group in weights.mesh_info.mesh.get_all_groups()]
+
+
+def count_writes(tensor: Tensor) -> int:
+    """How often it was changed in place, which nothing public tells. 0 if it keeps no count."""
+    return 0 if tensor.is_inference() else tensor._version

@@ -1,7 +1,7 @@
 """Checks of what an engine and its requests are given."""
 
 from collections.abc import Callable, Iterable
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch import Tensor
@@ -10,8 +10,9 @@ from fastexit._core.checks import INTEGER_DTYPES, as_int, check_dtype
 from fastexit._core.limits import as_size
 from fastexit.engine.request import Request
 from fastexit.looped.loop import Loop, resolve_loop
-from fastexit.looped.rules import CacheRule
+from fastexit.looped.rules import RULES, CacheRule
 from fastexit.looped.stages import Model
+from fastexit.policies.base import Policy
 
 Callables = Callable[..., object] | Iterable[Callable[..., object]] | None
 
@@ -25,7 +26,18 @@ def decoding_loop(
     loop = resolve_loop(model, policy, cache_rule, max_rounds)
     if (chosen := loop.policy or model.default_policy) is None:
         return loop
+    if max_rounds is None:  # With it, the checkpoint's exit is cut to the depth that was asked for.
+        loop = resolve_loop(model, chosen, cache_rule, None)
+        chosen = cast(Policy, loop.policy)
     fewest, most = (1, loop.rounds) if chosen.has_own_decide else chosen.depths
+    for rule in sorted(chosen.calibrated_under & RULES.keys() - {loop.rule.name}):
+        # Where no token exits before another, the rules that store every round agree.
+        if fewest < most or RULES[rule].stores_every_round != loop.rule.stores_every_round:
+            raise ValueError(
+                f"{chosen!r} was calibrated under the cache rule {rule!r}, and its limit does not "
+                f"hold under {loop.rule.name!r}. Calibrate it again under that rule, or decode "
+                f"with cache_rule={rule!r}. To run it with no limit, pass policy.for_rule(None)"
+            )
     rounds = int(min(most, loop.rounds))
     return Loop(None if fewest >= rounds else chosen, loop.rule, rounds)
 

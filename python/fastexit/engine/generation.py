@@ -1,7 +1,8 @@
 """`generate`: a padded batch of prompts through an engine."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Protocol
+from typing import Any, Protocol
 
 import torch
 from torch import Tensor
@@ -16,7 +17,7 @@ class Generation:
     """The result of `LoopedModel.generate`."""
 
     tokens: Tensor
-    """[batch, prompt + max_new_tokens]. A sequence that has ended repeats its last token."""
+    """[batch, prompt + max_new_tokens]. A sequence that has ended is padded with an end of text."""
     index: Tensor
     """[batch, max_new_tokens]: the round whose readout chose each token, or -1 after the end."""
     passes: int = 0
@@ -37,11 +38,27 @@ class Streamer(Protocol):
     def end(self) -> None: ...
 
 
+def after_padding(callables: list[Callable[..., Any]], padding: Tensor) -> list[Callable[..., Any]]:
+    """transformers' processors and criteria count a prompt's length with its padding."""
+    if not len(padding):
+        return callables
+    return [lambda ids, x, f=f: f(torch.cat([padding[None], ids], 1), x) for f in callables]
+
+
 def complete(
-    engine: Engine, requests: list[Request], prompts: Tensor, new: int, streamer: Streamer | None
+    engine: Engine,
+    requests: list[Request],
+    prompts: Tensor,
+    new: int,
+    end_tokens: list[int],
+    streamer: Streamer | None,
 ) -> Generation:
     """The streamer gets each column of tokens once it is final in every sequence."""
     streamed = 0
+
+    def padding(request: Request) -> int:
+        last = request.tokens[-1]
+        return last if last in end_tokens or not end_tokens else end_tokens[0]
 
     def watch(changed: list[Request]) -> None:
         nonlocal streamed
@@ -52,7 +69,9 @@ def complete(
             unfinished = [len(one.tokens) for one in requests if not one.done]
             ready = min(unfinished or [max(len(one.tokens) for one in requests)])
             for column in range(streamed, ready):
-                tokens = [one.tokens[min(column, len(one.tokens) - 1)] for one in requests]
+                tokens = [
+                    x.tokens[column] if column < len(x.tokens) else padding(x) for x in requests
+                ]
                 streamer.put(torch.tensor(tokens, device="cpu"))
             streamed = max(ready, streamed)
 
@@ -60,7 +79,7 @@ def complete(
     engine._runner.keep()
     tokens, index = torch.full((2, len(requests), new), -1, device="cpu")
     for row, request in enumerate(requests if new else ()):
-        tokens[row] = request.tokens[-1]
+        tokens[row] = padding(request)
         for table, own in ((tokens, request.tokens), (index, request.index)):
             table[row, : len(own)] = torch.tensor(own, device="cpu")
     whole = torch.cat([prompts, tokens.to(prompts.device)], 1)

@@ -9,26 +9,17 @@ from torch import Tensor
 
 from fastexit.engine.drafts import Copies
 from fastexit.engine.sampling import NO_TOKEN, Sampling, log_probabilities, noise_key
-from fastexit.looped.cache import LONG_RUN, Slots
-from fastexit.looped.context import Stage
+from fastexit.looped.cache import LONG_RUN
 from fastexit.policies.base import Policy
 
 # Fewer than a long run, whose mask would not hide a draft's NaN from the tokens before it.
 MOST_DRAFTS = LONG_RUN - 2
 
 
-@dataclass(eq=False)
-class Prefix:
-    """What a finished request keeps in the cache, for `reuse=`."""
-
-    ids: list[int]
-    slots: dict[Stage, Slots]
-
-
 class Request:
     """What `Engine.add` returns. Its lists hold the new tokens, each once it is final.
 
-    It keeps its keys and values in the cache for `reuse=`, until nothing refers to it.
+    It may keep its keys and values in the cache for `reuse=`, until nothing refers to it.
     """
 
     tokens: list[int]
@@ -39,13 +30,13 @@ class Request:
     """The model's own for each token, before temperature, cuts and processors."""
     done: bool
     error: Exception | None
-    """Why it ended, if it failed: NaN logits, or what its processor or criterion raised."""
+    """Why it ended, if it failed: NaN logits, or what the model or a callable raised on it."""
 
     def __init__(self, owner: object, model_seed: int) -> None:
         self.tokens, self.index, self.logprobs = [], [], []
         self.done, self.error = False, None
         self._owner, self._model_seed = owner, model_seed
-        self._prefix: Prefix | None = None
+        self._prefix = -1
 
     def cancel(self) -> None:
         """Ends it with the tokens that it has. Its place is free from the next pass on."""
@@ -106,6 +97,8 @@ class Sequence:
     reused: Request | None
     place: int = -1
     """Its number in the cache."""
+    weights: object = None
+    """Stands for the model as it was when this sequence joined."""
     started: int = 0
     """How many positions have begun."""
     tokens: list[Token] = field(default_factory=list)

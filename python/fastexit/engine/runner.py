@@ -1,11 +1,9 @@
 """Runs a stage of the model on a pass's tokens, against the cache."""
 
-from collections import deque
 from collections.abc import Callable
 from contextlib import nullcontext
 from functools import cache
 from math import prod
-from threading import Lock
 from typing import Any, cast
 
 import torch
@@ -15,7 +13,7 @@ from fastexit.engine import graphs
 from fastexit.engine.costs import Meter
 from fastexit.engine.request import Token
 from fastexit.engine.sampling import noise_key, random_bits
-from fastexit.looped.cache import HIDDEN, PagedCache, Plan, PromptPlan, Slots, as_table, long_runs
+from fastexit.looped.cache import HIDDEN, PagedCache, Plan, PromptPlan, as_table, long_runs
 from fastexit.looped.context import Context, Stage
 from fastexit.looped.loop import Loop
 from fastexit.looped.rules import RULES
@@ -94,9 +92,7 @@ class Runner:
         """Of the stages that attend, or have not run yet."""
         self.meters: dict[str, Meter] = {}
         self.is_random = False
-        self.lock = Lock()
         self._layers: dict[Stage, list[int]] = {}
-        self._unwanted: deque[dict[Stage, Slots]] = deque()
         self.graphs: graphs.Graphs | None = None
         self._moves, self._fingerprint = 0, list[object]()
 
@@ -150,7 +146,7 @@ class Runner:
         if meter is not None:
             self.meters[stage], self._layers[stage] = meter, layers
             if not layers:
-                del self.caches[stage]
+                self.caches.pop(stage, None)
         elif layers != self._layers[stage]:
             check_layers(stage, self._layers[stage], layers)
         self.is_random |= draws > 0
@@ -187,28 +183,18 @@ class Runner:
             self.meters["head"] = meter
         return logits
 
-    def key_bytes(self) -> int:
-        """Of one token in one round."""
-        pools = self.caches["round"].pools.values() if "round" in self.caches else ()
-        return sum(prod(x.shape[1:]) * x.itemsize for pool in pools for x in pool)
-
     def truncate(self, place: int, length: int) -> None:
         for own in self.caches.values():
             own.truncate(place, length)
 
-    def release(self, slots: dict[Stage, Slots]) -> None:
-        """The garbage collector may call this at any moment, so it waits for a pass to end."""
-        self._unwanted.append(slots)
-        if self.lock.acquire(blocking=False):
-            try:
-                self.collect()
-            finally:
-                self.lock.release()
-
-    def collect(self) -> None:
-        while self._unwanted:
-            for stage, slots in self._unwanted.popleft().items():
-                if stage in self.caches:
-                    self.caches[stage].release(slots)
+    def shrink(self) -> None:
         for own in self.caches.values() if self.graphs is None else ():
             own.shrink()
+
+    def forget_dtypes(self) -> None:
+        """While the caches are empty. Each stage's next call makes its pools anew."""
+        self._layers.clear()
+        self.meters.clear()
+        self._fingerprint = []
+        for own in self.caches.values():
+            own.pools.clear()

@@ -15,7 +15,7 @@ def rows_share_a_scale(model: nn.Module, device: torch.device) -> bool:
         if not isinstance(width, int) or type(weight) in (nn.Parameter, Tensor, type(None)):
             continue
         kind = type(layer), type(weight), repr(getattr(weight, "act_quant_kwargs", None))
-        if kind in seen or any(isinstance(x, nn.Dropout) and x.training for x in layer.modules()):
+        if kind in seen:
             continue
         seen.add(kind)
         is_float = isinstance(weight, Tensor) and weight.is_floating_point()

@@ -7,8 +7,8 @@ each earlier one has run that round or has exited, and it reads what it would re
 
 from collections import deque
 from collections.abc import Callable, Iterable
+from threading import get_ident
 from typing import Literal, cast
-from weakref import finalize, ref
 
 import torch
 from torch import Tensor, nn
@@ -21,18 +21,18 @@ from fastexit.engine.costs import Costs
 from fastexit.engine.drafts import MOST_COPIES, Stride
 from fastexit.engine.matmul import few_row_matmuls
 from fastexit.engine.passes import Passes
-from fastexit.engine.request import MOST_DRAFTS, Prefix, Request, Sequence, Token
+from fastexit.engine.request import MOST_DRAFTS, Request, Sequence, Token
+from fastexit.engine.reuse import Prefixes, describe_weights
 from fastexit.engine.runner import Runner
 from fastexit.engine.sampling import NO_TOKEN, Sampling
 from fastexit.engine.scales import rows_share_a_scale
-from fastexit.looped.cache import Slots
-from fastexit.looped.context import Stage
 from fastexit.looped.rules import CacheRule
-from fastexit.looped.stages import Model
+from fastexit.looped.stages import Model, in_eval_mode
 from fastexit.runtime.arguments import as_count
 
 PROMPT_TOKENS = 512
 """So many tokens of prompts are in flight at most, which bounds the time and memory of a pass."""
+_MOST_UNREAD = 4 * PROMPT_TOKENS
 
 
 class Engine:
@@ -53,6 +53,8 @@ class Engine:
             not the tokens. Default: drafts where they pay, if the policy `allows_drafts`.
         compile: True runs the model through `torch.compile`. On CUDA, passes are replayed as
             graphs unless this is False or the model has hooks.
+        max_reuse_bytes: Finished requests keep so much of the cache for `reuse=`, or that of the
+            latest `max_sequences` if it is more. 0 keeps none.
     """
 
     passes: int
@@ -71,6 +73,7 @@ class Engine:
         prefill: Literal["policy", "full"] = "policy",
         speculate: bool | None = None,
         compile: bool | None = None,
+        max_reuse_bytes: int = 2**31,
     ) -> None:
         self._model, self._loop = (
             model,
@@ -83,7 +86,7 @@ class Engine:
         self._speculate, self._overlaps = speculate, speculate is not False
         if speculate is None and self._loop.policy and not self._loop.policy.allows_drafts:
             self._speculate = False
-        with without_gradients():
+        with without_gradients(), in_eval_mode(cast(nn.Module, model).modules()):
             self._runs_alone = rows_share_a_scale(cast(nn.Module, model), model.device)
         if self._runs_alone:
             self._max_sequences, self._speculate, self._overlaps = 1, False, False
@@ -94,6 +97,11 @@ class Engine:
         self._prompt_rounds = rounds if rule.stores_every_round and not self._prompts_exit else 1
 
         self._runner = Runner.kept_or_new(model, self._loop, self._max_sequences, compile)
+        reuse_bytes = as_count("max_reuse_bytes", max_reuse_bytes, 0)
+        self._prefixes = Prefixes(self._runner, reuse_bytes, self._max_sequences)
+        self._modules, self._weights = list(cast(nn.Module, model).modules()), list[object]()
+        self._stepping_thread: int | None = None
+        self._has_worked = False
         self._passes = Passes(model, self._loop, self._runner)
         self._matmuls = few_row_matmuls(cast(nn.Module, model))
         self._costs = Costs(self._runner.meters, model.device, model.vocab_size)
@@ -174,63 +182,93 @@ class Engine:
                 watch(self._step())
 
     def _step(self) -> list[Request]:
-        with self._runner.lock:
-            self._retire()
-            self._admit()
+        if self._stepping_thread == get_ident():
+            raise RuntimeError("step and run cannot be called from inside a pass of their engine")
+        with self._prefixes.lock, in_eval_mode(self._modules):
+            self._stepping_thread = get_ident()
             try:
-                changed = self._run_pass() if self._active else []
-            except BaseException:  # Such as an interrupt. The next pass starts these tokens again.
-                for sequence in self._active:
-                    self._roll_back(sequence, sequence.complete)
-                    del sequence.ids[sequence.final :]
+                self._retire()
+                self._admit()
+                changed = self._run_pass_or_find_culprit() if self._active else []
+                self._has_worked |= any(request.tokens for request in changed)
+                self._retire()
+            finally:
+                self._stepping_thread = None
+        return changed
+
+    def _run_pass_or_find_culprit(self) -> list[Request]:
+        """If the model raises, each sequence goes on alone for a token, and fails only alone."""
+        active, changed = self._active, []
+        try:
+            return self._run_pass()
+        except BaseException as error:
+            for sequence in active:
+                self._restart(sequence)
+            if not isinstance(error, Exception):  # An interrupt. The next pass runs them again.
                 raise
-            self._retire()
-            return changed
+        for sequence in active:
+            self._active, request = [sequence], sequence.request
+            try:
+                while not (request.done or self._run_pass()):
+                    pass
+            except Exception as error:
+                request.error, request.done = error, True
+            finally:
+                self._restart(sequence)
+                self._active = active
+            changed.append(request)
+        if not self._has_worked and all(request.error for request in changed):
+            raise cast(Exception, changed[0].error)  # The fault is the model's, and no request's.
+        return changed
+
+    def _restart(self, sequence: Sequence) -> None:
+        self._roll_back(sequence, sequence.complete)
+        del sequence.ids[sequence.final :]
 
     def _admit(self) -> None:
         if self._waiting and not self._active:
+            if self._have_weights_changed():
+                self._prefixes.clear()
+                self._runner.forget_dtypes()
             self._runner.follow_model()
-        while self._waiting and len(self._active) < self._max_sequences:
+        # Prompts that no pass has room for yet wait outside, where they cost no time.
+        unread = sum(map(_unread, self._active)) if self._waiting else 0
+        while self._waiting and len(self._active) < self._max_sequences and unread < _MOST_UNREAD:
             sequence = self._waiting[0]
             if not sequence.request.done:
                 if self._passes.exit_rule is not None:
                     self._passes.exit_rule.admit(sequence)
+                if sequence.reused is not None and self._active:
+                    self._have_weights_changed()
                 sequence.place = self._free_places.pop() if self._free_places else len(self._active)
-                self._reuse(sequence)
+                sequence.weights, earlier, sequence.reused = self._weights, sequence.reused, None
+                if earlier is not None:
+                    self._prefixes.start(sequence, earlier)
                 self._active.append(sequence)
-                self._is_stride_stale = True
+                unread, self._is_stride_stale = unread + _unread(sequence), True
             self._waiting.popleft()
 
-    def _reuse(self, sequence: Sequence) -> None:
-        earlier, sequence.reused = sequence.reused, None
-        if earlier is None or (prefix := earlier._prefix) is None:
-            return
-        if self._runner.is_random and earlier._model_seed != sequence.model_seed:
-            return
-        # The prompt's last token runs in any case, for its logits.
-        pairs = list(zip(prefix.ids, sequence.ids[:-1], strict=False))
-        sequence.started = next((k for k, (a, b) in enumerate(pairs) if a != b), len(pairs))
-        for stage, cache in self._runner.caches.items():
-            cache.copy_in(sequence.place, prefix.slots[stage][: sequence.started])
+    def _have_weights_changed(self) -> bool:
+        now = describe_weights(cast(nn.Module, self._model), self._model.device)
+        before, self._weights = self._weights, self._weights if now == self._weights else now
+        return bool(before) and before is not self._weights
 
     def _retire(self) -> None:
-        for sequence in [one for one in self._active if one.request.done]:
+        done = dict.fromkeys(one for one in self._active if one.request.done)
+        self._active = [one for one in self._active if one not in done]
+        for sequence in done:
             # Keeps only what a new request would compute alike from the same ids.
             length = sequence.complete
             if self._prompts_differ:
                 length = min(length, sequence.prompt)
             draws_exits = self._prompts_exit and sequence.policy is not self._loop.policy
             if not (draws_exits or self._runs_alone or sequence.request.error):
-                caches = self._runner.caches.items()
-                slots = {stage: own.copy_out(sequence.place, length) for stage, own in caches}
-                sequence.request._prefix = Prefix(sequence.ids[:length], slots)
-                finalize(sequence.request._prefix, _release, ref(self._runner), slots)
+                self._prefixes.keep(sequence, length)
             self._roll_back(sequence, 0)
-            self._active.remove(sequence)
             self._free_places.append(sequence.place)
             self._is_stride_stale = True
             del sequence.request  # Tokens of the last pass still refer to the sequence.
-        self._runner.collect()
+        self._prefixes.collect()
 
     def _run_pass(self) -> list[Request]:
         self._start_prompts()
@@ -258,23 +296,28 @@ class Engine:
         sequence.started += count
 
     def _start_prompts(self) -> None:
-        """The shortest first, so that a long prompt holds up no short one."""
+        """The oldest gets half of the room, so that it ends. Then the shortest go first."""
         if not (reading := [one for one in self._active if one.started < one.prompt]):
             return
         in_flight = (x for one in self._active for x in one.tokens if not x.chooses)
-        room = PROMPT_TOKENS - sum(token.runs for token in in_flight)
+        room = max(PROMPT_TOKENS - sum(token.runs for token in in_flight), 0)
+        room -= self._read_prompt(reading[0], (room + 1) // 2)
         for sequence in sorted(reading, key=lambda one: one.prompt - one.started):
-            left = sequence.prompt - sequence.started
-            count = left if left <= room + 1 else max(room, 0)
-            self._start(sequence, count)
-            room -= count - (count == left)
+            room -= self._read_prompt(sequence, room)
+
+    def _read_prompt(self, sequence: Sequence, room: int) -> int:
+        """Returns the room that it takes. A prompt's last token, like a new one, takes none."""
+        left = sequence.prompt - sequence.started
+        self._start(sequence, left if left <= room + 1 else room)
+        return max(min(left - 1, room), 0)
 
     def _start_new_tokens(self) -> None:
         decoding = [one for one in self._active if one.request.tokens]
         may_draft = self._speculate is not False and bool(decoding)
         if may_draft and self._is_stride_stale:
             length = sum(one.final for one in decoding) / len(decoding)
-            self._costs.update(length * self._runner.key_bytes(), decoding[0].sampling)
+            cache = self._runner.caches.get("round")
+            self._costs.update(length * (cache.slot_bytes if cache else 0), decoding[0].sampling)
             self._stride.choose(self._costs, len(decoding), MOST_DRAFTS, bool(self._speculate))
             self._is_stride_stale = False
         ready = []
@@ -356,6 +399,6 @@ class Engine:
             request.done = True
 
 
-def _release(runner: "ref[Runner]", slots: dict[Stage, Slots]) -> None:
-    if (alive := runner()) is not None:
-        alive.release(slots)
+def _unread(sequence: Sequence) -> int:
+    """A long prompt counts little, since shorter ones may overtake it."""
+    return max(min(sequence.prompt - sequence.started - 1, 32), 0)

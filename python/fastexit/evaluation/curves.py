@@ -50,7 +50,8 @@ class Sweep:
 
     def policy(self, point: int) -> Policy:
         """The policy that gives exactly this point's figures."""
-        return make_policy(self.kind, self.thresholds[point].item(), self.min_rounds)
+        policy = make_policy(self.kind, self.thresholds[point].item(), self.min_rounds)
+        return policy.for_rule(self.cache_rule)
 
     def __repr__(self) -> str:
         points: Sequence[int] = range(len(self))

@@ -57,6 +57,10 @@ class PagedCache:
     def used(self) -> int:
         return len(self._users) - len(self._free)
 
+    @property
+    def slot_bytes(self) -> int:
+        return sum(x.shape[1:].numel() * x.itemsize for pool in self.pools.values() for x in pool)
+
     def reserve(self, sequences: int, positions: int, slots: int) -> None:
         old, height = self.table, sequences * self.lines
         if height > old.shape[0] or positions > old.shape[1]:

@@ -1,11 +1,14 @@
 """What a looped model provides, and the checks that hold it to that."""
 
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 from typing import Any, Protocol
 
 import torch
 from torch import Tensor, nn
 
 from fastexit._core.signals import Signals
+from fastexit._core.torch_internals import count_writes
 from fastexit.looped.context import Context, Stage
 from fastexit.looped.rules import CacheRule
 from fastexit.policies.base import Policy
@@ -40,6 +43,19 @@ class Model(Protocol):
     def exit_signals(self, state: Any) -> Signals | None: ...
 
 
+@contextmanager
+def in_eval_mode(modules: Iterable[nn.Module]) -> Iterator[None]:
+    """What is recorded is what decodes, and neither has dropout. Each module gets its mode back."""
+    training = [vars(module) for module in modules if module.training]
+    try:
+        for attributes in training:
+            attributes["training"] = False
+        yield
+    finally:
+        for attributes in training:
+            attributes["training"] = True
+
+
 def tensors_of(state: State) -> tuple[Tensor, ...]:
     return (state,) if isinstance(state, Tensor) else state
 
@@ -61,12 +77,20 @@ def _describe(value: object) -> str:
 def run_stage(model: Model, stage: Stage, inputs: State, ctx: Context) -> Any:
     """Broadcasting would hide a wrong shape until the results were wrong."""
     tokens = ctx.positions.shape[0]
+    given = () if torch.compiler.is_compiling() else tensors_of(inputs)
+    writes = [count_writes(x) for x in given]
     result = getattr(model, f"run_{stage}")(inputs, ctx)
+    if [count_writes(x) for x in given] != writes:
+        raise ValueError(
+            f"run_{stage} changed its input in place, which other rounds' results still refer to. "
+            "Write x = x + y, and not x += y"
+        )
     if stage == "coda":
-        if not isinstance(result, Tensor) or result.dim() != 2 or result.shape[0] != tokens:
+        width = getattr(model.lm_head, "in_features", None)
+        if not isinstance(result, Tensor) or result.shape != (tokens, width or result.shape[-1]):
             raise ValueError(
-                f"run_coda must return a tensor [{tokens}, hidden] for {tokens} tokens, "
-                f"got {_describe(result)}"
+                f"run_coda must return a tensor [{tokens}, {width or 'hidden'}] for {tokens} "
+                f"tokens, which lm_head takes, got {_describe(result)}"
             )
         return result
     parts = result if isinstance(result, tuple) else (result,)

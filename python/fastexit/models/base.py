@@ -12,8 +12,8 @@ from torch import Tensor
 from fastexit._core.checks import as_tensor, assert_values, check_device, check_dtype
 from fastexit._core.limits import as_size
 from fastexit._core.signals import Signals
-from fastexit.engine.arguments import Callables, as_seeds
-from fastexit.engine.generation import Generation, Streamer, complete
+from fastexit.engine.arguments import Callables, as_callables, as_end_tokens, as_seeds
+from fastexit.engine.generation import Generation, Streamer, after_padding, complete
 from fastexit.engine.scheduler import Engine
 from fastexit.evaluation.recording import Recording
 from fastexit.looped.context import Context
@@ -22,6 +22,7 @@ from fastexit.looped.loop import resolve_loop
 from fastexit.looped.rules import CacheRule, as_rule
 from fastexit.looped.stages import tensors_of
 from fastexit.looped.unroll import Recomputation
+from fastexit.models import ties
 from fastexit.models.choices import Choices, Chosen, Prompts, choose, record_choices
 from fastexit.models.objective import check_objective, token_loss
 from fastexit.models.recording import record_tokens
@@ -38,6 +39,7 @@ class LoopedModel(TrainerSupport):
     A subclass sets `lm_head`, and writes `run_prelude` and `run_round`. It may add `run_coda` and
     `exit_signals`. They work on packed tokens, [tokens, ...], which meet only in `ctx.attend`.
 
+    >>> from torch import nn
     >>> class Mine(LoopedModel):
     ...     def __init__(self):
     ...         super().__init__(rounds=3)
@@ -77,6 +79,7 @@ class LoopedModel(TrainerSupport):
         self.max_positions = max_positions and as_count("max_positions", max_positions)
         self.objective, self.eos_token_id, self.default_policy = {}, [], None
         self._recomputation: Recomputation | None = None
+        ties.keep_through_loading(self)
 
     def run_prelude(self, ids: Tensor, ctx: Context) -> Any:
         """From token ids [tokens] to the first state.
@@ -97,23 +100,42 @@ class LoopedModel(TrainerSupport):
         """`Signals(gate_logits=...)` or `score=`, each [tokens], after any round. Default: none."""
         return None
 
+    # Model code often assigns these three names, so each has a setter.
+    _device: torch.device | None = None
+    _dtype: torch.dtype | None = None
+    _vocab_size: int | None = None
+
     @property
     def device(self) -> torch.device:
         """Where it runs, also when accelerate has offloaded its weights."""
-        device = next(self.parameters()).device
+        device = self._device or next(self.parameters()).device
         return self._execution_device() or device if device.type == "meta" else device
+
+    @device.setter
+    def device(self, device: torch.device | str | None) -> None:
+        self._device = None if device is None else torch.empty(0, device=device).device
 
     @property
     def dtype(self) -> torch.dtype:
-        return next(self.parameters()).dtype
+        return self._dtype or next(self.parameters()).dtype
+
+    @dtype.setter
+    def dtype(self, dtype: torch.dtype | None) -> None:
+        self._dtype = dtype
 
     @property
     def vocab_size(self) -> int:
-        """Default: the `out_features` of `lm_head`, or of the last layer in it that has some."""
+        """How many ids it takes. Default: the `out_features` of `lm_head`, or of its last layer."""
+        if self._vocab_size is not None:
+            return self._vocab_size
         for module in (self.lm_head, *reversed(list(self.lm_head.modules()))):
             if isinstance(size := getattr(module, "out_features", None), int):
                 return size
-        raise TypeError("lm_head must have out_features, the size of the vocabulary")
+        raise TypeError("lm_head has no out_features, so the model must set vocab_size")
+
+    @vocab_size.setter
+    def vocab_size(self, size: int) -> None:
+        self._vocab_size = as_size("vocab_size", size)
 
     def gradient_checkpointing_enable(
         self,
@@ -293,7 +315,7 @@ class LoopedModel(TrainerSupport):
         Args:
             attention_mask: False or 0 at padding, which goes on the left.
             generator: Gives each row its seed. Default: torch's default generator.
-            logits_processor: It sees one row at a time, without padding. So do the criteria.
+            logits_processor: It sees one row at a time, as a batch of one. So do the criteria.
             streamer: As in transformers: `put` gets the prompt, then each column of tokens once it
                 is final, and `end` is called last.
         """
@@ -307,7 +329,7 @@ class LoopedModel(TrainerSupport):
             batch, width = tokens.shape
             if not width or (tokens.mask is not None and not tokens.mask[:, -1].all()):
                 raise ValueError("each prompt must end in a real token: pad on the left")
-            new = as_count("max_new_tokens", max_new_tokens, 0)
+            new = as_size("max_new_tokens", max_new_tokens, least=0)
             engine = Engine(
                 self,
                 policy=policy,
@@ -317,8 +339,14 @@ class LoopedModel(TrainerSupport):
                 prefill=prefill,
                 speculate=speculate,
                 compile=compile,
+                max_reuse_bytes=0,
             )
             prompts = ids.cpu().split(tokens.lengths.tolist())
+            processors = as_callables("logits_processor", logits_processor)
+            criteria = as_callables("stopping_criteria", stopping_criteria)
+            valid = input_ids.long().clamp(0, self.vocab_size - 1)
+            real = torch.ones_like(valid, dtype=torch.bool) if tokens.mask is None else tokens.mask
+            paddings = valid[~real].split((width - tokens.lengths).tolist())
             requests = [
                 engine.add(
                     prompt,
@@ -328,14 +356,18 @@ class LoopedModel(TrainerSupport):
                     top_p=top_p,
                     seed=seed,
                     eos_token_id=eos_token_id,
-                    logits_processor=logits_processor,
-                    stopping_criteria=stopping_criteria,
+                    logits_processor=after_padding(processors, padding),
+                    stopping_criteria=after_padding(criteria, padding),
                 )
-                for prompt, seed in zip(prompts, as_seeds(generator, batch), strict=False)
+                for prompt, padding, seed in zip(
+                    prompts, paddings, as_seeds(generator, batch), strict=False
+                )
             ]
             if streamer is not None:
                 streamer.put(input_ids.cpu())
-            return complete(engine, requests, input_ids, new, streamer)
+            return complete(
+                engine, requests, input_ids, new, as_end_tokens(self, eos_token_id), streamer
+            )
 
     def _pack(
         self, ids: Tensor, mask: Tensor | None, checks_length: bool, keeps_padding: bool = False
@@ -368,4 +400,5 @@ class LoopedModel(TrainerSupport):
 
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Any:
         vars(self).pop("_runner", None)
+        self._device = self._dtype = None  # From here on they follow the weights.
         return super()._apply(fn, recurse)  # type: ignore[no-untyped-call]

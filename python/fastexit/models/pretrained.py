@@ -1,11 +1,9 @@
 """Loading, saving and tying, which every model family shares."""
 
 import json
-import sys
 import warnings
 from collections.abc import Callable, Collection, Mapping
 from dataclasses import replace
-from traceback import walk_stack
 from typing import Any, ClassVar, TypeVar
 
 import torch
@@ -13,12 +11,13 @@ from torch import Tensor, nn
 
 from fastexit._core.files import AnyPath, as_path
 from fastexit.looped.rules import as_rule
-from fastexit.models import checkpoint, defaults, weights
+from fastexit.models import checkpoint, defaults, ties, weights
 from fastexit.models.base import LoopedModel
 from fastexit.models.checkpoint import CONFIG, EMBEDDED, GENERATION, Settings
 from fastexit.models.config import Config
 from fastexit.models.defaults import CACHE_RULE, END, OBJECTIVE, POLICY
 from fastexit.models.objective import check_objective, from_json, to_json
+from fastexit.models.trainer import trainer_is_saving
 from fastexit.runtime.arguments import check_float_dtype
 
 Model = TypeVar("Model", bound="Pretrained")
@@ -26,24 +25,12 @@ _NO_LIMIT = 2**31 - 1  # A config.json has no other way to say that positions ha
 _FAILURE = "failure"
 
 
-def _trainer_is_saving() -> bool:
-    """transformers' Trainer saves any model but its own as a bare state dict, and calls no hook.
-
-    Only that state dict may hold more than weights: device maps, accelerate's FSDP and strict
-    loads into other implementations all refuse an entry that is no parameter or buffer.
-    """
-    trainer = sys.modules.get("transformers.trainer")
-    return trainer is not None and any(
-        frame.f_code is trainer.Trainer.save_model.__code__ for frame, _ in walk_stack(None)
-    )
-
-
 def _complete_state(model: "Pretrained", state: dict[str, Any], prefix: str, _: object) -> None:
-    # Trainer gives the state dict to safetensors, which refuses shared memory.
+    # accelerate and users, too, give a state dict to safetensors, which refuses shared memory.
     name = prefix + weights.READOUT
     if model._is_tied() and name in state and not isinstance(state[name], nn.Parameter):
         state[name] = state[name].clone()
-    if _trainer_is_saving():
+    if trainer_is_saving():
         try:
             settings = model._describe()
         except (TypeError, ValueError) as error:  # The run's weights are worth keeping even so.
@@ -58,14 +45,9 @@ def _weights_of(model: nn.Module) -> dict[str, Tensor]:
 
 def _before_load(model: "Pretrained", state: dict[str, Any], prefix: str, *_: object) -> None:
     state.pop(prefix + EMBEDDED, None)
-    model._shared = weights.find_shared(model)
     head, embedding = prefix + weights.READOUT, f"{prefix}{model.embedding_name}.weight"
     if model._is_tied() and head in state and embedding in state:
         state[embedding] = state[head]  # The last one wins when they are copied, so here too.
-
-
-def _after_load(model: "Pretrained", _: object) -> None:
-    weights.share_again(vars(model).pop("_shared"))
 
 
 class Pretrained(LoopedModel):
@@ -79,7 +61,6 @@ class Pretrained(LoopedModel):
 
     lm_head: Any
     fastexit_settings = None  # FSDP looks up each name of a state dict on the model.
-    _shared: weights.Sharers
     _generation_settings: dict[str, Any]
     _end_tokens_now: list[int]
     _end_tokens_of_config: list[int]
@@ -91,7 +72,6 @@ class Pretrained(LoopedModel):
         self._adopt_generation_settings({})
         self.register_state_dict_post_hook(_complete_state)  # type: ignore[no-untyped-call]
         self.register_load_state_dict_pre_hook(_before_load)  # type: ignore[no-untyped-call]
-        self.register_load_state_dict_post_hook(_after_load)  # type: ignore[no-untyped-call]
 
     @classmethod
     def _as_config(cls, config: object) -> Any:
@@ -162,9 +142,9 @@ class Pretrained(LoopedModel):
 
     def _apply(self: Model, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Model:
         """`to_empty` and `to("meta")` give each owner of a parameter a new one."""
-        shared = weights.find_shared(self)
+        shared = ties.find_shared(self)
         super()._apply(fn, recurse)
-        weights.share_again(shared)
+        ties.share_again(shared)
         return self
 
     @classmethod

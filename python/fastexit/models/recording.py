@@ -12,6 +12,7 @@ from fastexit.evaluation.clusters import as_local
 from fastexit.evaluation.recording import Recording
 from fastexit.looped.documents import IGNORED
 from fastexit.looped.loop import Loop
+from fastexit.looped.stages import in_eval_mode
 from fastexit.models.head import read_out
 from fastexit.ops.sharding import is_dtensor
 
@@ -36,18 +37,12 @@ def record_tokens(
     step = max(len(ids) if is_sharded else _TOKENS // max(ids.shape[1], 1), 1)
     given = {name: x.expand_as(ids) for name, x in inputs.items() if x is not None}
     parts = []
-    modes = {module: module.training for module in model.modules()}
-    try:
-        for module in modes:
-            module.training = False  # What is measured is what decodes, without dropout.
+    with in_eval_mode(model.modules()):
         for start in range(0, max(len(ids), 1), step):
             rows = slice(start, start + step)
             own = {name: x[rows] for name, x in given.items()}
             run = model(ids[rows], logits=False, **own, **options)
             parts.append(_read(model.lm_head, run, targets[rows]))
-    finally:
-        for module, was_training in modes.items():
-            module.training = was_training
     with without_autocast(ids):
         found = {name: torch.cat([part[name] for part in parts]) for name in parts[0]}
     loss, rounds_run = found.pop("loss"), found.pop("index").clamp(min=0) + 1

@@ -3,6 +3,7 @@
 import sys
 from collections.abc import Mapping
 from functools import wraps
+from traceback import walk_stack
 from typing import Any
 
 import torch
@@ -67,6 +68,28 @@ def _correct_label_count(trainer_class: Any) -> None:
     trainer_class._get_num_items_in_batch = count_predicted
 
 
+def trainer_is_saving() -> bool:
+    """transformers' Trainer saves any model but its own as a bare state dict, and calls no hook.
+
+    Only that state dict may hold more than weights: device maps, accelerate's FSDP and strict
+    loads into other implementations all refuse an entry that is no parameter or buffer.
+    """
+    trainer = sys.modules.get("transformers.trainer")
+    return trainer is not None and any(
+        frame.f_code is trainer.Trainer.save_model.__code__ for frame, _ in walk_stack(None)
+    )
+
+
+def _copy_shared(_: nn.Module, state: dict[str, Any], *__: object) -> None:
+    """Trainer gives the state dict to safetensors, which refuses tensors that share memory."""
+    addresses = set()
+    for name, tensor in state.items() if trainer_is_saving() else ():
+        if type(tensor) is Tensor:
+            if tensor.data_ptr() in addresses:
+                state[name] = tensor.clone()
+            addresses.add(tensor.data_ptr())
+
+
 class _EmbeddingInRows:
     """The model, but the hooks of its embedding see [rows, width, hidden], not packed tokens.
 
@@ -101,6 +124,10 @@ class TrainerSupport(nn.Module):
     # peft reads and assigns these two around `generate`, which uses neither.
     generation_config: Any = None
     prepare_inputs_for_generation: Any = None
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.register_state_dict_post_hook(_copy_shared)  # type: ignore[no-untyped-call]
 
     @property
     def accepts_loss_kwargs(self) -> bool:
@@ -138,6 +165,8 @@ class TrainerSupport(nn.Module):
 
     def __setattr__(self, name: str, value: Any) -> None:
         super().__setattr__(name, value)
+        if name == "peft_config" and not hasattr(self, "config"):  # peft's forward call reads one.
+            self.config = sys.modules["transformers"].PretrainedConfig()
         # peft assigns the first as it adapts the head, and the second when it has adapted all.
         if name == "peft_config" or (name == "lm_head" and hasattr(value, "get_base_layer")):
             self._untie_adapted()

@@ -89,28 +89,6 @@ def _is_other_forward(module: nn.Module, forward: object) -> bool:
     return forward is not None and forward != MethodType(type(module).forward, module)
 
 
-Sharers = list[tuple[nn.Parameter, list[tuple[nn.Module, str]]]]
-
-
-def find_shared(model: nn.Module) -> Sharers:
-    """Each parameter that has several owners, with those."""
-    owners: dict[nn.Parameter, list[tuple[nn.Module, str]]] = {}
-    for module in model.modules():
-        for name, weight in module.named_parameters(recurse=False, remove_duplicate=False):
-            owners.setdefault(weight, []).append((module, name))
-    return [(weight, places) for weight, places in owners.items() if len(places) > 1]
-
-
-def share_again(shared: Sharers) -> None:
-    """The first owner that was given a new parameter gives it to the others."""
-    for old, places in shared:
-        now = [getattr(module, name) for module, name in places]
-        new = next((weight for weight in now if weight is not old), old)
-        for (module, name), weight in zip(places, now, strict=True):
-            if weight is not new:
-                setattr(module, name, new)
-
-
 def check_modules(model: nn.Module, blank: nn.Module) -> None:
     """Weights that fit say nothing of a module that was swapped, or of a norm's epsilon."""
     for name, expected in blank.named_modules():

@@ -2,6 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Collection
+from copy import copy
 from dataclasses import dataclass, field, fields
 from math import inf
 from typing import Any, ClassVar, TypeVar
@@ -58,6 +59,8 @@ class Policy(ABC):
     is_live: ClassVar[bool] = True
     """False if it has no `step`, and chooses in hindsight with `decide`."""
 
+    _calibrated_under: str | None = None
+
     def __init_subclass__(cls, **options: Any) -> None:
         super().__init_subclass__(**options)
         # An inherited shortcut for `decide` knows nothing of a new `start` or `step`.
@@ -82,6 +85,17 @@ class Policy(ABC):
     def depths(self) -> tuple[int, float]:
         """The fewest and the most rounds that it can ask for."""
         return 1, inf
+
+    @property
+    def calibrated_under(self) -> frozenset[str]:
+        """The cache rules of the recordings that its settings come from. Decoding keeps to them."""
+        return frozenset(filter(None, [self._calibrated_under]))
+
+    def for_rule(self, cache_rule: str | None) -> "Policy":
+        """An equal policy that counts as calibrated under this rule, or with None under none."""
+        own = copy(self)
+        object.__setattr__(own, "_calibrated_under", cache_rule)
+        return own
 
     def seeded(self, generator: torch.Generator) -> "Policy":
         """This policy, drawing from `generator` in place of torch's default one.

@@ -44,6 +44,10 @@ class Combination(Policy):
     def allows_drafts(self) -> bool:
         return super().allows_drafts and all(policy.allows_drafts for policy in self.policies)
 
+    @property
+    def calibrated_under(self) -> frozenset[str]:
+        return super().calibrated_under.union(*(x.calibrated_under for x in self.policies))
+
     def seeded(self, generator: torch.Generator) -> Policy:
         members = tuple(policy.seeded(generator) for policy in self.policies)
         if all(map(is_, members, self.policies)):

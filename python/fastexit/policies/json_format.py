@@ -8,7 +8,8 @@ from typing import Any, TypeVar
 from fastexit._core.files import check_version
 
 FORMAT = "fastexit.policy"
-VERSION = 1
+VERSION = 2  # It added RULE. A policy without one is written as version 1.
+RULE = "calibrated_under"
 MAX_BYTES = 1 << 16
 MAX_NESTING = 16
 MEMBERS = "policies"  # The one setting of a combination.
@@ -43,12 +44,18 @@ def _encode(policy: object, nesting: int = 0) -> dict[str, Any]:
     if MEMBERS in settings:
         _check_nesting(nesting)
         settings[MEMBERS] = [_encode(member, nesting + 1) for member in settings[MEMBERS]]
+    if (rule := getattr(policy, "_calibrated_under", None)) is not None:
+        settings[RULE] = rule
     return {"type": kind.__name__, **settings}
 
 
 def _decode(entry: object, nesting: int = 0) -> Any:
     if not isinstance(entry, dict):
         raise ValueError(f'a policy must be an object with a "type", got {entry!r:.60}')
+    if RULE in entry:
+        if not isinstance(rule := entry[RULE], str | None):
+            raise ValueError(f'"{RULE}" must be the name of a cache rule, got {rule!r:.60}')
+        return _decode({key: entry[key] for key in entry if key != RULE}, nesting).for_rule(rule)
     name, given = entry.get("type"), {key: entry[key] for key in entry if key != "type"}
     if not isinstance(name, str) or name not in _KINDS:
         raise ValueError(f'"type" must be one of {", ".join(sorted(_KINDS))}, got {name!r:.60}')
@@ -94,7 +101,8 @@ def from_json(content: bytes) -> Any:
 
 def to_json(policy: object) -> bytes:
     try:
-        document = {"format": FORMAT, "version": VERSION, "policy": _encode(policy)}
+        encoded, version = _encode(policy), VERSION if getattr(policy, RULE) else 1
+        document = {"format": FORMAT, "version": version, "policy": encoded}
         content = f"{json.dumps(document, indent=2)}\n".encode()
         from_json(content)
     except ValueError as error:
