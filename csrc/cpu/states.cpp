@@ -11,6 +11,49 @@ namespace {
 constexpr int kPartBytes = 8 * kStatePartBytes;
 constexpr int64_t kElementsWorthAThread = 65536;
 
+// A plain store first reads the line that it replaces. A streamed one does not, but leaves nothing
+// in the cache for the next op. With a 32 MiB cache, the two break even for that op at this size.
+constexpr int64_t kBytesWorthStreaming = 16 << 20;
+
+using Line = Pack<char, kVectorBytes>;
+
+bool may_stream(const void* to, int64_t output_bytes) {
+  return output_bytes >= kBytesWorthStreaming && reinterpret_cast<uintptr_t>(to) % 64 == 0;
+}
+
+FASTEXIT_INLINE void stream(void* to, Line line) {
+#if defined(__AVX512F__)
+  _mm512_stream_si512(static_cast<__m512i*>(to), __m512i(line));
+#elif defined(__AVX2__)
+  _mm256_stream_si256(static_cast<__m256i*>(to), __m256i(line));
+#elif defined(__SSE2__)
+  _mm_stream_si128(static_cast<__m128i*>(to), __m128i(line));
+#else
+  store_unaligned(to, line);
+#endif
+}
+
+// Other threads see streamed stores only after this.
+void finish_streaming() {
+#if defined(__SSE2__)
+  _mm_sfence();
+#endif
+}
+
+// Streams a bundle. The few elements after a row's last bundle are stored as usual.
+template <class Stretch, class Stored, class V>
+FASTEXIT_INLINE void stream(Stretch stretch, Stored* row, const V& value) {
+  if constexpr (std::is_same_v<Stretch, Interleaved<V>>) {
+    Stored values[V::kWidth];
+    Stretch{0}.store(values, value);
+    for (size_t k = 0; k < V::kWidth; k += kVectorBytes / sizeof(Stored)) {
+      stream(row + stretch.start + k, load_unaligned<Line>(values + k));
+    }
+  } else {
+    stretch.store(row, value);
+  }
+}
+
 struct Part {
   int64_t number, row;
   RowIndex index;
@@ -98,6 +141,7 @@ void differentiate_part(const MixBackward& args, const Part& part, const Part& n
     const Stored* const next_state = args.states.at<Stored>(round, next.index);
     Stored* const scaled = args.grad_states.at<Stored>(round, part.index);
     const Stored* const next_scaled = args.grad_states.at<Stored>(round, next.index);
+    const bool streams = for_states && may_stream(scaled, args.elements() * sizeof(Stored));
     Vector<Real> dot = Real(0);
     each_stretch<Real, 4, Interleaved>(
         part.begin, part.end, [&](auto stretch) FASTEXIT_INLINE_LAMBDA {
@@ -110,9 +154,13 @@ void differentiate_part(const MixBackward& args, const Part& part, const Part& n
             dot =
                 dot + sum_of_vectors(slope * (coefficient == 0 ? finite_or_zero(values) : values));
           }
-          if (for_states) {
+          if (!for_states) return;
+          const V share = coefficient == 0 ? V(0) : slope * coefficient;
+          if (streams) {
+            stream(stretch, scaled, share);
+          } else {
             stretch.prefetch(next_scaled, bytes_on);
-            stretch.store(scaled, coefficient == 0 ? V(0) : slope * coefficient);
+            stretch.store(scaled, share);
           }
         });
     if (for_weights) {
@@ -141,6 +189,7 @@ Status mix_backward(const MixBackward& args, int threads) {
     for (int64_t k = begin; k < end; ++k) {
       differentiate_part<Stored>(args, parts[k], parts[smaller(k + 1, end - 1)]);
     }
+    finish_streaming();
     return Status::kOk;
   });
   if (!args.grad_weights.data) return Status::kOk;
@@ -171,15 +220,14 @@ Copy find_copy(const SelectStates& args, const Part& part, int round) {
 }
 
 // memcpy would start each part cold, since the processor's own prefetching stops at every page.
-void copy_and_prefetch(Copy copy, Copy next, size_t bytes) {
-  using Line = Pack<char, kVectorBytes>;
-  const char* const next_from = next.from ? next.from : next.to;
+void copy_and_prefetch(Copy copy, Copy next, size_t bytes, bool streams) {
   size_t done = 0;
   for (; done + 64 <= bytes; done += 64) {
-    __builtin_prefetch(next.to + done, 0, 2);
-    __builtin_prefetch(next_from + done, 0, 2);
+    if (!streams) __builtin_prefetch(next.to + done, 0, 2);
+    if (next.from) __builtin_prefetch(next.from + done, 0, 2);
     for (size_t k = done; k < done + 64; k += kVectorBytes) {
-      store_unaligned(copy.to + k, copy.from ? load_unaligned<Line>(copy.from + k) : Line{});
+      const Line line = copy.from ? load_unaligned<Line>(copy.from + k) : Line{};
+      streams ? stream(copy.to + k, line) : store_unaligned(copy.to + k, line);
     }
   }
   if (done == bytes) return;
@@ -190,8 +238,10 @@ void copy_and_prefetch(Copy copy, Copy next, size_t bytes) {
 // Returns whether the index was in range.
 bool select_part(const SelectStates& args, const Part& part, const Part& next) {
   for (int round = 0; round < (args.backward ? args.rounds : 1); ++round) {
-    copy_and_prefetch(find_copy(args, part, round), find_copy(args, next, round),
-                      (part.end - part.begin) * args.shape.item_bytes());
+    const Copy copy = find_copy(args, part, round);
+    const int64_t item_bytes = args.shape.item_bytes();
+    copy_and_prefetch(copy, find_copy(args, next, round), (part.end - part.begin) * item_bytes,
+                      may_stream(copy.to, args.elements() * item_bytes));
   }
   return clamp_index(args.index[part.row], args.rounds) == args.index[part.row];
 }
@@ -222,6 +272,7 @@ Status run<kIsa>(const SelectStates& args, int threads) {
     bool in_range = true;
     for (int64_t k = begin; k < end; ++k)
       in_range &= select_part(args, parts[k], parts[smaller(k + 1, end - 1)]);
+    finish_streaming();
     return in_range ? Status::kOk : Status::kBadValue;
   });
 }

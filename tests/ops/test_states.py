@@ -224,6 +224,24 @@ def test_padding_selects_zeros_and_gets_no_gradient(ops, as_list):
     assert states.grad.tolist() == [[[0], [1]], [[0], [0]]]
 
 
+@pytest.mark.parametrize(
+    "op, dtype", [("select_states", torch.bfloat16), *zip(MIXES, DTYPES[2:0:-1], strict=True)]
+)
+def test_outputs_that_are_streamed_past_the_cache(backend, op, dtype):
+    """From 16 MiB on. Some rows start on a cache line and some do not, and none fills its last."""
+    hidden, device = 2**14 // dtype.itemsize + 44, backend.device
+    states, chooser = make_inputs(op, (32, 2, hidden), dtype, device)
+
+    def results(copies):
+        inputs = [torch.cat([x] * copies) for x in (states, chooser)]
+        wanted = [x.requires_grad_() for x in inputs if x.is_floating_point()]
+        result = getattr(backend, op)(*inputs)
+        return result, *torch.autograd.grad(result, wanted, result)
+
+    for small, large in zip(results(1), results(32), strict=True):
+        assert large.equal(torch.cat([small] * 32))
+
+
 def test_offsets_past_32_bits(backend):
     # Only the pages that are written take memory.
     far = 2**31 + 8
