@@ -107,21 +107,15 @@ def test_small_study(benchmark, device, study, size, rows):
     compare(benchmark, device, job, loops(model, batches, policy, PARITY.rounds), PARITY.rounds)
 
 
-REUSED_ARGUMENTS = {
-    "the gate, batch 1": ("runtime.rounds", "fastexit", 1, 48),
-}
-
-
-@pytest.mark.parametrize("name", REUSED_ARGUMENTS)
 @torch.no_grad()
-def test_reused_arguments(benchmark, device, study, name):
-    """What the small study gains from each of the loop's own launches, which must earn 10%."""
-    (model, policy), (module, form, size, rows) = study, REUSED_ARGUMENTS[name]
-    ours = loops(model, study_batches(model, rows, size), policy, PARITY.rounds)[form]
-    through_op = patch(f"fastexit.{module}.may_launch_directly", lambda _: False)(ours)
+def test_direct_launch(benchmark, device, study):
+    """What the small study gains when a gate policy's step launches its kernel without the op."""
+    model, policy = study
+    ours = loops(model, study_batches(model, 48, 1), policy, PARITY.rounds)["fastexit"]
+    through_op = patch("fastexit.ops.gate_round.is_compiling", lambda: True)(ours)
     assert torch.cat(ours()).equal(torch.cat(through_op()))
     found = time_in_turns(benchmark, device, {"fastexit": ours, "through the op": through_op}, 16)
-    benchmark.extra_info["jobs"] = {f"reused arguments | {name}": found}
+    benchmark.extra_info["jobs"] = {"direct launch | the gate, batch 1": found}
 
 
 @torch.no_grad()

@@ -41,6 +41,9 @@ Status step_rows(const Step& shared, int64_t begin, int64_t end) {
   for (; rows.first + kLanes<Real> <= end; rows.first += kLanes<Real>) step(rows);
   rows.count = static_cast<int>(end - rows.first);
   if (rows.count) step(rows);
+  if (const int64_t* const indices = step.args.round_indices) {
+    for (int64_t row = begin; row < end; ++row) rows.saw_bad_value |= indices[row] < 0;
+  }
   return rows.saw_bad_value ? Status::kBadValue : Status::kOk;
 }
 

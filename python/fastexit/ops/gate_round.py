@@ -5,12 +5,13 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
+from torch.compiler import is_compiling
 
 from fastexit._core.checks import check_device, check_dtype, check_values
 from fastexit._core.gates import MAX_ROUNDS, Gates, check_gate_values
-from fastexit._core.signals import Signals
+from fastexit._core.torch_internals import dispatcher_is_idle
 from fastexit.ops.allocation import empty_beside, quickly
-from fastexit.ops.launch import Struct, are_plain, launch
+from fastexit.ops.launch import Struct, are_plain, has_kernels, launch
 from fastexit.ops.registry import Function, Gradients, define_op
 from fastexit.ops.row_layout import DTYPE_NAMES
 from fastexit.reference import gate_round as reference
@@ -90,14 +91,13 @@ def _allocate(call: _Call) -> list[Tensor]:
 
 
 def _fill(outputs: list[Tensor], call: _Call) -> None:
-    if call.indices is not None and call.indices.is_cpu:
-        _check_values(call)
-    if call.gates.numel() and launch("gate_round", _struct(call, *outputs), call.gates):
+    if call.gates.numel() and launch("gate_round", _struct(*call, *outputs), call.gates):
         _check_values(call)
 
 
-def _struct(call: _Call, next_memory: Tensor, stop: Tensor) -> Struct:
-    rule, gates, logits, memory, index, indices, min_rounds, setting = call
+def _struct(*fields: Any) -> Struct:
+    """From the fields of a `_Call`, and the outputs."""
+    rule, gates, logits, memory, index, indices, min_rounds, setting, next_memory, stop = fields
     return {
         "rule": rule,
         "setting": setting,
@@ -138,7 +138,7 @@ def _act_backward(grads: Sequence[Tensor], wanted: set[str], call: _Call) -> Gra
 
 
 def _define(rule: str, **rules: Any) -> Function:
-    return define_op(
+    op = define_op(
         f"{rule}_round(Tensor gates, bool logits, Tensor memory, SymInt round_index, "
         "Tensor? round_indices, int min_rounds, float setting) -> (Tensor, Tensor)",
         parse=lambda *args: (_Call(rule, *args),),
@@ -147,40 +147,58 @@ def _define(rule: str, **rules: Any) -> Function:
         reference=_in_torch,
         **rules,
     )
+    width, has_gradient = MEMORY_WIDTHS[rule], bool(rules)
+
+    def step(
+        gates: Tensor,
+        logits: bool,
+        memory: Tensor,
+        index: int,
+        indices: Tensor | None,
+        min_rounds: int,
+        setting: float,
+    ) -> Any:
+        """The op, for options that a policy has checked.
+
+        On a few rows, the op's checks and routing take longer than plain PyTorch's arithmetic. So
+        the usual call is launched from here, and the op gets every other, wrong ones included.
+        """
+        tensors = [gates, memory] if indices is None else [gates, memory, indices]
+        if not is_compiling() and dispatcher_is_idle() and are_plain(tensors):
+            shape, device = gates.shape, gates.device
+            if (
+                len(shape) == 1
+                and memory.shape == (rows := shape[0], width)
+                and rows > 0
+                and memory.dtype is torch.float64
+                and memory.device == device
+                and gates.dtype in DTYPE_NAMES
+                and not (has_gradient and _wants_gradient(gates, memory))
+                and (indices is None or _are_indices(indices, shape, device))
+                and has_kernels(gates)
+            ):
+                empty = empty_beside(gates)
+                outputs = (
+                    empty((rows, width), (width, 1), torch.float64),
+                    empty((rows,), (1,), torch.bool),
+                )
+                args = _struct(
+                    rule, gates, logits, memory, index, indices, min_rounds, setting, *outputs
+                )
+                if not launch("gate_round", args, gates):
+                    return outputs
+        return op(gates, logits, memory, index, indices, min_rounds, setting)
+
+    return step
+
+
+def _wants_gradient(gates: Tensor, memory: Tensor) -> bool:
+    return torch.is_grad_enabled() and (gates.requires_grad or memory.requires_grad)
+
+
+def _are_indices(indices: Tensor, shape: torch.Size, device: torch.device) -> bool:
+    return indices.dtype is torch.int64 and indices.shape == shape and indices.device == device
 
 
 threshold_round, sample_round = _define(THRESHOLD), _define(SAMPLE)
 act_round = _define(ACT, backward=_act_backward)
-
-
-class GateStepper:
-    """The ops in place, for a loop that may launch directly and made the memory and round index."""
-
-    def __init__(self, rule: str, setting: float, min_rounds: int) -> None:
-        self._rule, self._options = rule, (min_rounds, setting)
-        self._memory: Tensor | None = None
-        self._kind: object = None
-
-    def __call__(self, signals: Signals, memory: Tensor, index: int | Tensor) -> Tensor | None:
-        """`stop`, valid until the next call. None leaves an unusual or wrong gate to the op."""
-        logits = signals.gate_probs is None
-        gates = signals.gate_logits if logits else signals.gate_probs
-        if gates is None or not (logits or signals.gate_logits is None) or not are_plain([gates]):
-            return None
-        kind = gates.shape, gates.stride(), gates.dtype, gates.device, logits
-        if memory is not self._memory or kind != self._kind:
-            rows = (memory.shape[0],)
-            if (
-                type(memory) is not Tensor
-                or (kind[0], kind[3]) != (rows, memory.device)
-                or kind[2] not in DTYPE_NAMES
-            ):
-                return None
-            self._memory, self._kind = memory, kind
-            self._stop = empty_beside(gates)(rows, (1,), torch.bool)
-            call = _Call(self._rule, gates, logits, memory, 0, None, *self._options)
-            self._args = _struct(call, memory, self._stop)
-        args = self._args
-        args["gates"] = gates.data_ptr()
-        args["round_index" if isinstance(index, int) else "round_indices"] = index
-        return None if launch("gate_round", args, gates) else self._stop

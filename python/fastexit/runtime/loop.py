@@ -73,7 +73,6 @@ def run_adaptive(
         with one_graph_per_round(max_rounds):
             return run_masked(rounds, rows, device, max_rounds)
 
-    rounds.own_memory()
     batch = Batch(rounds, rows, device)
     if sizes and rows and (size := fitting_size(sizes, rows)) > rows:
         batch.pad(size)

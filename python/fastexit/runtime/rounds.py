@@ -12,22 +12,13 @@ from fastexit._core.checks import check_dtype, result_dtype
 from fastexit._core.results import pytree
 from fastexit._core.signals import Signals, read_gate
 from fastexit._core.torch_internals import tree_map_only
-from fastexit.ops.gate_round import ACT, SAMPLE, THRESHOLD, GateStepper
-from fastexit.ops.launch import may_launch_directly
 from fastexit.ops.states import mix_states
 from fastexit.policies.base import as_policy, describe
-from fastexit.policies.gates import Act, CdfThreshold, Sampled
 from fastexit.runtime.layout import Layout, check_like, check_rows
 
 # (state, round_index) -> (state, the signals of this round)
 Step = Callable[[Any, Any], tuple[Any, Signals]]
 Mix = Callable[[Any], Any]
-# The `step` methods that are one call of the gate kernel, with its rule and the setting's name.
-_RULES: dict[object, tuple[str, str]] = {
-    CdfThreshold.step: (THRESHOLD, "threshold"),
-    Sampled.step: (SAMPLE, ""),
-    Act.step: (ACT, "eps"),
-}
 
 
 @pytree
@@ -66,17 +57,8 @@ class Rounds:
         self.memory: Any = None
         self.mixture: list[Tensor] = []
         """The running sums, then the latest weight, which at a row's exit is its remainder."""
-        self._gate: GateStepper | None = None
         self._state_layout: Layout | None = None
         self._memory_layout: Layout | None = None
-
-    def own_memory(self) -> None:
-        """Nothing else holds the policy's memory, so a gate rule may update it in place."""
-        policy: Any = self.policy
-        rule = _RULES.get(getattr(policy.step, "__func__", None))
-        if rule is not None and self.mix is None and may_launch_directly(self.memory):
-            setting = getattr(policy, rule[1]) if rule[1] else 0.0
-            self._gate = GateStepper(rule[0], setting, policy.min_rounds)
 
     def run(self, rows: int, round_index: int | Tensor, is_last: bool | Tensor) -> Tensor | None:
         """Returns which rows exit. None stands for all of them."""
@@ -88,10 +70,8 @@ class Rounds:
         self.state, signals = returned
         if is_last is True and self.mix is None:
             return None
-        stop = self._gate(signals, self.memory, round_index) if self._gate else None
-        if stop is None:
-            self.memory, stop = self.policy.step(self.memory, signals, round_index)
-            check_stop(stop, rows)
+        self.memory, stop = self.policy.step(self.memory, signals, round_index)
+        check_stop(stop, rows)
         if is_last is not False:
             stop = stop | is_last
         if self.mix is not None:

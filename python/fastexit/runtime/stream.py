@@ -158,7 +158,6 @@ class _Stream:
         sources = self._indices(self._padded(live))
         rounds.replace([x.index_select(0, sources) for x in first])
         del first
-        rounds.own_memory()
         while self._ends:
             round_index = self._indices(self._padded(depths))
             size, is_last = round_index.shape[0], last in depths[:1] and round_index == last
