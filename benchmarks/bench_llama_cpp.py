@@ -175,7 +175,7 @@ def pass_job(benchmark, model, prompts, cache_bytes=0):
 @pytest.mark.parametrize("weights", RIVALS)
 def test_a_pass(benchmark, models, weights, rows):
     job = pass_job(benchmark, models[weights], held_out_prompts(rows, 4).tolist())
-    benchmark.extra_info["jobs"] = {f"a pass | {weights}, {rows} rows": job}
+    benchmark.extra_info["jobs"] = {f"a pass | {weights}, {rows} row{'s' * (rows > 1)}": job}
 
 
 def test_a_long_context(benchmark):

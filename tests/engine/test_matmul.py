@@ -24,7 +24,7 @@ def without_gradients():
 
 @pytest.fixture
 def model():
-    return nn.Sequential(nn.Linear(512, 512, bias=False), nn.Tanh(), nn.Linear(512, 9))
+    return nn.Sequential(nn.Linear(512, 512, bias=False), nn.Tanh(), nn.Linear(512, 129))
 
 
 def counted(model, x):
@@ -121,7 +121,7 @@ def test_one_compiled_graph_serves_every_engine(model, is_int8):
 
 
 def test_rms_norms_are_served_too(model):
-    model, x = model.append(nn.RMSNorm(9, 1e-5)), torch.randn(3, 512)
+    model, x = model.append(nn.RMSNorm(129, 1e-5)), torch.randn(3, 512)
     expected = model(x)
     with few_row_matmuls(model):
         assert_close(counted(model, x), (expected, 3))

@@ -6,6 +6,7 @@ from fastexit import _native
 from fastexit.engine.sampling import NO_TOKEN, Sampling, noise_key
 from fastexit.ops import decode, fused
 from torch.testing import assert_close
+from torch.utils.flop_counter import FlopCounterMode
 
 from tests.conftest import activate
 
@@ -51,6 +52,11 @@ def test_swiglu_at_the_extremes(instruction_set):
     assert_close(in_a_pass(fused.swiglu, *call), fused.swiglu(*call), equal_nan=True)
 
 
+def under_a_dispatch_mode(gate, up):
+    with FlopCounterMode(display=False):
+        return fused.swiglu(gate, up)
+
+
 def test_what_no_kernel_takes_is_left_to_torch():
     x = torch.randn(2, 3, 4)
     calls = [
@@ -61,6 +67,7 @@ def test_what_no_kernel_takes_is_left_to_torch():
         (fused.swiglu, x[0, 0, 0], x[0, 0, 0]),
         (torch.vmap(fused.swiglu), x, x),
         (torch.enable_grad()(fused.swiglu), x, x),
+        (under_a_dispatch_mode, x, x),
         (fused.rotate, x, x, x),
         (fused.rotate, x[..., :3], x[:, :1, :3], x[:, :1, :3]),
         (norm, x, x[0]),

@@ -69,6 +69,10 @@ def dispatcher_is_idle() -> bool:
     )
 
 
+# For a decoding pass, which asks some twenty times a layer. Without it, a mode is assumed.
+count_dispatch_modes: Callable[[], int] = _find("_C._len_torch_dispatch_stack") or (lambda: 1)
+
+
 def explain_graph_break(reason: str) -> None:
     """While dynamo traces. Without it the graph still breaks, with torch's own message."""
     if hasattr(torch._dynamo, "graph_break"):

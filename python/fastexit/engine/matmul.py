@@ -21,16 +21,16 @@ from fastexit.ops.allocation import REAL_TYPES
 from fastexit.ops.build import HAS_BFLOAT16_PRODUCTS, HAS_NATIVE, IS_AMD, build_info
 from fastexit.ops.decode import INT8_INPUTS, decode_linear
 
-LEAST_WEIGHTS = 2**18
-"""A model without so large a weight stays in the processor's caches, and torch serves it well."""
-
+# A smaller float32 weight stays in the processor's caches, and torch serves it well.
+_LEAST_SINGLE_WEIGHTS = 2**16
 _INSTRUCTION_SET = build_info().instruction_set if HAS_NATIVE else ""
 # Beyond so many rows torch's own matmul is quicker. Its float32 one is MKL's, which is tuned for
 # Intel. In the half types it is slow at any size, unless the processor has instructions for them.
-_SINGLE_ROWS = {"avx2": 64, "avx512": 128 if IS_AMD else 32}.get(_INSTRUCTION_SET, 0)
+_SINGLE_ROWS = {"avx2": 256 if IS_AMD else 64, "avx512": 128 if IS_AMD else 32}.get(
+    _INSTRUCTION_SET, 0
+)
 _HALF_ROWS = _SINGLE_ROWS and (16 if HAS_BFLOAT16_PRODUCTS else inf)
 _MOST_ROWS = {torch.float32: _SINGLE_ROWS, torch.bfloat16: _HALF_ROWS, torch.float16: _HALF_ROWS}
-
 
 _Layer = TypeVar("_Layer", bound=nn.Module)
 _lock = Lock()
@@ -95,6 +95,11 @@ def _is_dense(weight: Tensor) -> bool:
     )
 
 
+def _is_float(weight: Tensor) -> bool:
+    is_small = weight.dtype is torch.float32 and weight.numel() < _LEAST_SINGLE_WEIGHTS
+    return _is_dense(weight) and bool(_MOST_ROWS.get(weight.dtype)) and not is_small
+
+
 def _is_int8(weight: Any) -> bool:
     """Whether it declares codes, a scale for each feature or for all, and nothing else."""
     if not hasattr(weight, "__tensor_flatten__") or getattr(weight, "act_quant_kwargs", True):
@@ -127,7 +132,7 @@ class _Forwards:
         self, floats: list[nn.Linear], int8s: list[nn.Linear], norms: list[nn.RMSNorm]
     ) -> None:
         self._layers = [*floats, *int8s, *norms]
-        self._floats: list[tuple[nn.Module, MethodType]] = [
+        self._plain: list[tuple[nn.Module, MethodType]] = [
             *((layer, MethodType(_float_forward, layer)) for layer in floats),
             *((layer, MethodType(_norm_forward, layer)) for layer in norms),
         ]
@@ -136,7 +141,7 @@ class _Forwards:
     def __enter__(self) -> None:
         with _lock:
             _users.update(self._layers)
-            for layer, forward in self._floats:
+            for layer, forward in self._plain:
                 vars(layer).setdefault("forward", forward)
             for layer, forward, weight in self._int8s:
                 if layer.weight is weight:
@@ -160,9 +165,8 @@ def few_row_matmuls(model: nn.Module) -> AbstractContextManager[object]:
     It serves each `nn.Linear` and `nn.RMSNorm` on the CPU that has no `forward` but torch's, and
     turns the kernels of `ops.fused` on. Calls from other threads or in autocast stay with torch.
     """
-    layers = _with_forward_of(nn.Linear, model) if HAS_NATIVE else []
-    floats = [x for x in layers if _is_dense(x.weight) and _MOST_ROWS.get(x.weight.dtype)]
-    int8s = [x for x in layers if _is_int8(x.weight)]
-    if int8s or any(x.weight.numel() >= LEAST_WEIGHTS for x in floats):
-        return _Forwards(floats, int8s, _with_forward_of(nn.RMSNorm, model))
-    return nullcontext()
+    if not (HAS_NATIVE and any(weight.is_cpu for weight in model.parameters())):
+        return nullcontext()
+    layers = _with_forward_of(nn.Linear, model)
+    floats, int8s = ([x for x in layers if test(x.weight)] for test in (_is_float, _is_int8))
+    return _Forwards(floats, int8s, _with_forward_of(nn.RMSNorm, model))

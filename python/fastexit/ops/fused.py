@@ -13,7 +13,7 @@ from torch.compiler import is_compiling
 from torch.nn import functional
 from torch.overrides import has_torch_function_unary
 
-from fastexit._core import torch_internals
+from fastexit._core.torch_internals import count_dispatch_modes, empty_on_cpu
 from fastexit.ops import decode
 from fastexit.ops.allocation import REAL_TYPES
 from fastexit.ops.build import HAS_NATIVE
@@ -26,7 +26,7 @@ if HAS_NATIVE:
     direct = _native.Direct(
         REAL_TYPES,
         (*_FLOATS, torch.int8, torch.int32, torch.int64),
-        torch_internals.empty_on_cpu,
+        empty_on_cpu,
         torch.get_num_threads,
     )
 
@@ -35,7 +35,7 @@ class _Thread(local):
     passes = 0
     """How many it is inside."""
     is_watched = False
-    """Whether a profiler or a mode was active when the latest began."""
+    """Whether a profiler or a tracer was active when the latest began."""
 
 
 thread = _Thread()
@@ -43,7 +43,11 @@ thread = _Thread()
 
 def is_on() -> bool:
     return not (
-        is_compiling() or not thread.passes or is_grad_enabled() or is_autocast_enabled("cpu")
+        is_compiling()
+        or not thread.passes
+        or is_grad_enabled()
+        or is_autocast_enabled("cpu")
+        or count_dispatch_modes()
     )
 
 
