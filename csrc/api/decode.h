@@ -31,7 +31,6 @@ struct DecodeLinear {
 // gives zeros. All but the table is dense, and the floats are of one dtype.
 struct CachedAttention {
   static constexpr const char* kName = "cached_attention";
-  static constexpr bool kIsCpuOnly = true;
   const void* query;         // [rows, kv_heads, group, dim]
   const void* key;           // [rows, kv_heads, dim]
   const void* value;         // [rows, kv_heads, value_dim]
