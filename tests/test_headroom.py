@@ -16,11 +16,17 @@ ROOT = Path(__file__).parents[1]
     or not (ROOT / "build" / "dev").exists(),
     reason="needs the objects of `make build`, for sm_90",
 )
-def test_a_job_is_checked_and_counted():
-    command = [sys.executable, "-m", "benchmarks.headroom", "-k", "halt, 6 rounds"]
+@pytest.mark.parametrize(
+    "job, row_bytes, least",
+    [
+        ("halt, 6 rounds last, bfloat16", "132", 1.8),  # Only the register tile comes near this.
+        ("expected_loss, both passes, 16 rounds first, bfloat16", "288", 0.9),  # The medium tile.
+    ],
+)
+def test_a_job_is_checked_and_counted(job, row_bytes, least):
+    command = [sys.executable, "-m", "benchmarks.headroom", "-k", job]
     printed = subprocess.check_output(command, cwd=ROOT, text=True)
     name, size, per_byte, headroom, *_ = printed.splitlines()[-1].strip("| ").split(" | ")
     assert "A bound, not a measurement" in printed
-    assert (name, size) == ("halt, 6 rounds last, bfloat16", "132")
-    assert float(headroom) > 1.8  # Only the register tile comes near this.
+    assert (name, size) == (job, row_bytes) and float(headroom) > least
     assert float(per_byte) * float(headroom) == pytest.approx(9.87, rel=0.01)

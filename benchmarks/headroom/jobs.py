@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from functools import partial
+from itertools import product
 from types import ModuleType
 from typing import NamedTuple
 
@@ -68,7 +69,7 @@ def _readout(ops, rows, dtype):
 
 def gate_jobs(rounds: int, dtype: str, layout: str = "rounds last") -> dict[str, Job]:
     form, gates = (rounds, dtype, layout), rounds * DTYPES[dtype].itemsize
-    floats, rows = 4 * rounds, (289, 2**21 if rounds <= 8 else 2**17)
+    floats, rows = 4 * rounds, (289, 2**21) if rounds <= 8 else (72, 2**17)
     jobs = {
         "halt": (_halt, gates + 4 * floats + 24, slice(None)),
         "halt, backward": (partial(_halt, backward=True), 2 * (gates + floats) + 8, slice(1, None)),
@@ -94,7 +95,7 @@ JOBS = [
     *gate_jobs(4, "bfloat16", "rounds first").values(),
     *gate_jobs(6, "bfloat16").values(),
     gate_jobs(8, "float32")["halt"],
-    *gate_jobs(32, "bfloat16").values(),
+    *(job for form in product((16, 32), DTYPES, LAYOUTS) for job in gate_jobs(*form).values()),
     readout_job("bfloat16"),
     readout_job("float32"),
 ]

@@ -12,18 +12,17 @@ constexpr int kMaxSumThreads = 1024;
 template <class Real>
 __global__ void __launch_bounds__(kMaxSumThreads)
     add_partial_sums(const double* partial_sums, int64_t tiles, Real* total, int64_t* count) {
-  double loss = 0, rows = 0;
+  double sums[] = {0, 0};  // Of the losses, and of the rows that count.
 #pragma unroll 8
   for (int64_t tile = threadIdx.x; tile < tiles; tile += blockDim.x) {
-    const auto sums = Packed<double, 2>::load(partial_sums + 2 * tile);
-    loss += sums[0];
-    rows += sums[1];
+    const auto own = Packed<double, 2>::load(partial_sums + 2 * tile);
+    sums[0] += own[0];
+    sums[1] += own[1];
   }
-  loss = block_sum(loss);
-  rows = block_sum(rows);
+  block_sums(sums, blockDim.x);
   if (threadIdx.x == 0) {
-    *total = Real(loss);
-    *count = static_cast<int64_t>(rows);
+    *total = Real(sums[0]);
+    *count = static_cast<int64_t>(sums[1]);
   }
 }
 
@@ -34,8 +33,8 @@ Error run_and_sum(const Scan& op, const LossForward& args, void* stream) {
   if (error || !args.total) return error;
   const int64_t tiles = count_blocks(op);
   const int threads = tiles > kMaxSumThreads ? kMaxSumThreads : kTileThreads;
-  return launch(add_partial_sums<Real>, 1, threads, sizeof(double) * threads / kWarpSize, stream,
-                args.partial_sums, tiles, static_cast<Real*>(args.total), args.count);
+  return launch(add_partial_sums<Real>, 1, threads, 2 * sizeof(double) * threads / kWarpSize,
+                stream, args.partial_sums, tiles, static_cast<Real*>(args.total), args.count);
 }
 
 }  // namespace

@@ -1,8 +1,10 @@
-// Cuts a scan over gates into tiles: in registers for short rows, and otherwise staged.
+// Cuts a scan over gates into tiles: in registers for short rows, a row to a thread in shared
+// memory for medium ones, and otherwise staged.
 #pragma once
 
 #include "api/halt.h"
 #include "cuda/block_sum.cuh"
+#include "cuda/medium_tile.cuh"
 #include "cuda/register_tile.cuh"
 #include "cuda/staged_tile.cuh"
 #include "math/fixed_rounds.h"
@@ -25,11 +27,12 @@ struct BlockSums {
     });
   }
 
-  __device__ __forceinline__ void store(double* partial_sums) const {
-    const double sums[] = {block_sum(first), block_sum(second)};
+  __device__ __forceinline__ void store(double* partial_sums, unsigned threads) const {
+    Real sums[] = {first, second};
+    block_sums(sums, threads);
     if (threadIdx.x != 0) return;
     Packed<double, 2>::of([&](int k) {
-      return sums[k];
+      return double{sums[k]};
     }).store(partial_sums + 2 * size_t{blockIdx.x});
   }
 };
@@ -59,7 +62,24 @@ __global__ void __launch_bounds__(kTileThreads) register_kernel(Scan op, const i
     if constexpr (Scan::kSums) sums.add(tile);
   }
   if constexpr (Scan::kSums) {
-    if (op.partial_sums) sums.store(op.partial_sums);
+    if (op.partial_sums) sums.store(op.partial_sums, kTileThreads);
+  }
+}
+
+// Shared memory admits few blocks anyway. Told so, ptxas keeps the constants in registers.
+constexpr int kMediumBlocks = 12;
+
+template <class Scan, int kForm>
+__global__ void __launch_bounds__(kMediumRows, kMediumBlocks)
+    medium_kernel(Scan op, const MediumShape shape) {
+  if constexpr (kForm > 0) op.fix(op.rounds(), kForm);
+  MediumTile tile(shape);
+  scan_whole_rows(WindowlessScan<Scan>(op), tile);
+  if constexpr (Scan::kSums) {
+    if (!op.partial_sums) return;
+    BlockSums<float> sums;
+    sums.add(tile);
+    sums.store(op.partial_sums, kMediumRows);
   }
 }
 
@@ -79,7 +99,7 @@ __global__ void __launch_bounds__(kTileThreads, kStagedBlocks)
     if (!op.partial_sums) return;
     BlockSums<typename Scan::Real> sums;
     sums.add(tile);
-    sums.store(op.partial_sums);
+    sums.store(op.partial_sums, kTileThreads);
   }
 }
 
@@ -127,6 +147,7 @@ TileShape choose_shape(const Scan& op) {
 
 template <class Scan>
 int64_t count_blocks(const Scan& op) {
+  if (choose_medium_shape(op)) return ceil_div<int64_t>(op.gates.rows, kMediumRows);
   const int rows = RegisterRounds::serve(op)
                        ? register_tiles_per_block(op) * kRowsAtOnce<Scan> * kTileThreads
                        : choose_shape(op).rows;
@@ -140,10 +161,18 @@ Error run_scan(const Scan& op, void* stream) {
     RegisterRounds::dispatch(op, [&](auto rounds, auto form) {
       error = launch(register_kernel<Scan, decltype(rounds)::value, decltype(form)::value>,
                      count_blocks(op), kTileThreads,
-                     Scan::kSums ? sizeof(float) * kTileThreads / kWarpSize : 0, stream, op,
+                     Scan::kSums ? 2 * sizeof(float) * kTileThreads / kWarpSize : 0, stream, op,
                      register_tiles_per_block(op));
     });
     return error;
+  }
+  if constexpr (kFixedForms<Scan> > 0) {
+    if (const auto shape = choose_medium_shape(op)) {
+      const auto kernel =
+          op.form() ? medium_kernel<Scan, Scan::kLightForm> : medium_kernel<Scan, 0>;
+      return launch(kernel, count_blocks(op), kMediumRows, shape->bytes(op.planes), stream, op,
+                    *shape);
+    }
   }
   const TileShape shape = choose_shape(op);
   auto kernel = staged_kernel<Scan, false>;

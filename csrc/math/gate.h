@@ -72,16 +72,35 @@ struct Window {
   V first;
   V last;
   V forced;  // The round that stops whatever its gate says: `last`, or -1 for none.
+  // The gates already have the window's effect, so every round counts. Only a GPU's tile sets this.
+  bool is_applied = false;
 
-  FASTEXIT_INLINE auto contains(V round) const { return (round >= first) & (round <= last); }
+  FASTEXIT_INLINE auto contains(V round) const {
+    return unless_applied((round >= first) & (round <= last));
+  }
 
-  FASTEXIT_INLINE auto uses_gate(V round) const { return contains(round) & (round != forced); }
+  FASTEXIT_INLINE auto reaches(V round) const { return unless_applied(round <= last); }
+
+  FASTEXIT_INLINE auto uses_gate(V round) const {
+    return unless_applied(contains(round) & (round != forced));
+  }
 
   // Replaces an ignored gate, which may be NaN, by one that has the same effect as ignoring it.
   template <bool kLogits>
   FASTEXIT_INLINE V apply(V gate, V round) const {
     using G = Gate<V, kLogits>;
-    return select(round == forced, V(G::kAlways), select(contains(round), gate, V(G::kNever)));
+    return select(unless_applied(round != forced), select(contains(round), gate, V(G::kNever)),
+                  V(G::kAlways));
+  }
+
+ private:
+  template <class Test>
+  FASTEXIT_INLINE auto unless_applied(const Test& test) const {
+    if constexpr (std::is_class_v<V>) {
+      return test;
+    } else {
+      return is_applied || test;
+    }
   }
 };
 

@@ -34,9 +34,11 @@ template <class RealType, bool kLogits>
 struct GateScan {
   using Real = RealType;
   static constexpr int kGatePlane = 0;
+  static constexpr Real kCertainStop = Gate<Real, kLogits>::kAlways;
   static constexpr int kNormalizerSweeps = kLogits ? 2 : 1;
   static constexpr bool kReverse = false, kMayEndEarly = false, kSums = false, kSeldomUsed = false;
   static constexpr bool kHasManyValues = false;
+  static constexpr int kLightForm = 0;
 
   Gates gates;
   int planes = 1;

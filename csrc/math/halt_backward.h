@@ -126,6 +126,23 @@ struct HaltBackwardScan : GateScan<Real, kLogits> {
     }
   }
 
+  // A GPU's thread that has its planes in memory saves the second sigmoid of a round. `replay`
+  // leaves the less likely chance in place of the gate, negated if that is the chance to stop.
+  template <class Lane>
+  static constexpr bool kKeepsChances =
+      kLogits && !kExtras && !Lane::kFixedRounds && !std::is_class_v<typename Lane::Value>;
+
+  template <class Lane, class V>
+  FASTEXIT_INLINE Chances<V> recall_chances(Lane& lane, int first, int i, V gate) const {
+    if constexpr (kKeepsChances<Lane>) {
+      const V kept = lane.get(Base::kGatePlane, i), unlikely = magnitude(kept);
+      return is_signed(kept) ? Chances<V>{unlikely, 1 - unlikely}
+                             : Chances<V>{1 - unlikely, unlikely};
+    } else {
+      return this->chances_at(first + i, gate);
+    }
+  }
+
   // A second replay of a chunk finds the same ACT index, since the index only moves earlier.
   template <class Lane, class V>
   FASTEXIT_INLINE void replay(Lane& lane, State<V>& state, Chunk chunk) const {
@@ -134,6 +151,9 @@ struct HaltBackwardScan : GateScan<Real, kLogits> {
     each_step<Lane>(chunk.count, [&](int i) FASTEXIT_INLINE_LAMBDA {
       const V gate = this->read_gate(lane, chunk.first, i, state.window);
       const Chances<V> chances = this->chances_at(chunk.first + i, gate);
+      if constexpr (kKeepsChances<Lane>) {
+        lane.set(Base::kGatePlane, i, gate < 0 ? -chances.stop : chances.stay);
+      }
       lane.set(reach_plane, i, state.prefix.reach);
       state.prefix.reach = state.prefix.reach * chances.stay;
       if (has_act) act.step(gate, chances.stop, V(act_eps), round);
@@ -149,7 +169,7 @@ struct HaltBackwardScan : GateScan<Real, kLogits> {
     each_step<Lane>(chunk.count, [&](int step) FASTEXIT_INLINE_LAMBDA {
       const int i = chunk.count - 1 - step;
       const V gate = this->read_gate(lane, chunk.first, i, state.window);
-      const Chances<V> chances = this->chances_at(chunk.first + i, gate);
+      const Chances<V> chances = recall_chances(lane, chunk.first, i, gate);
       V grad = 0;
       if (has_distribution) grad = distribution_gradient(lane, i, state, gate, chances, round);
       if (has_act) grad = grad + act_gradient(lane, i, state, chances, round);
@@ -182,7 +202,7 @@ struct HaltBackwardScan : GateScan<Real, kLogits> {
     }
     grad = grad + reverse_round<kLogits>(reach, chances, weight, grad_mass, state.grad_reach);
     const V own = get_or_zero(lane, grad_reach_plane, i) + state.grad_expected_rounds;
-    state.grad_reach = state.grad_reach + select(round <= state.window.last, own, V(0));
+    state.grad_reach = state.grad_reach + select(state.window.reaches(round), own, V(0));
     return grad;
   }
 

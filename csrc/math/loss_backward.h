@@ -39,9 +39,10 @@ struct LossBackwardScan : LossScan<Real, kLogits, kRenormalizes> {
 
   template <class Lane, class V>
   FASTEXIT_INLINE void replay(Lane& lane, State<V>& state, Chunk chunk) const {
+    Real rounds_run = Real(chunk.first);
     each_step<Lane>(chunk.count, [&](int i) FASTEXIT_INLINE_LAMBDA {
       lane.set(kReachPlane, i, state.prefix.reach);
-      const auto round = this->template advance<true>(lane, state, chunk.first, i);
+      const auto round = this->template advance<true>(lane, state, chunk.first, i, ++rounds_run);
       lane.set(kStopPlane, i, round.chances.stop);
       lane.set(kStayPlane, i, round.chances.stay);
       lane.set(kCostPlane, i, round.cost);
@@ -55,7 +56,8 @@ struct LossBackwardScan : LossScan<Real, kLogits, kRenormalizes> {
 
   template <class Lane, class V>
   FASTEXIT_INLINE void scan(Lane& lane, State<V>& state, Chunk chunk) const {
-    const V grad = Base::read_or_zero(lane, grad_row_losses), counts = this->read_mask(lane);
+    const V grad = Base::read_or_zero(lane, grad_row_losses);
+    const auto counts = this->read_mask(lane) > 0;
     each_step<Lane>(chunk.count, [&](int step) FASTEXIT_INLINE_LAMBDA {
       const int i = chunk.count - 1 - step;
       lane.prefetch();
@@ -67,11 +69,10 @@ struct LossBackwardScan : LossScan<Real, kLogits, kRenormalizes> {
         cost = (cost - state.mean_cost) / state.norm.total;
         mass = mass / state.norm.total;
       }
-      const auto open = state.window.contains(round) & (counts > 0);
       const V grad_gate = reverse_round<kLogits>(reach, chances, weight, cost, state.grad_reach);
       lane.set(kStopPlane, i,
-               select(open & (round != state.window.forced), grad * grad_gate, V(0)));
-      lane.set(kCostPlane, i, select(open, grad * mass, V(0)));
+               select(state.window.uses_gate(round) & counts, grad * grad_gate, V(0)));
+      lane.set(kCostPlane, i, select(state.window.contains(round) & counts, grad * mass, V(0)));
     });
   }
 

@@ -29,8 +29,9 @@ struct LossForwardScan : LossScan<Real, kLogits, kRenormalizes> {
 
   template <class Lane, class V>
   FASTEXIT_INLINE void scan(Lane& lane, State<V>& state, Chunk chunk) const {
+    Real rounds_run = Real(chunk.first);
     each_step<Lane>(chunk.count, [&](int i) FASTEXIT_INLINE_LAMBDA {
-      this->template advance<false>(lane, state, chunk.first, i);
+      this->template advance<false>(lane, state, chunk.first, i, ++rounds_run);
     });
   }
 

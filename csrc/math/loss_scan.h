@@ -12,6 +12,7 @@ struct LossScan : GateScan<Real, kLogits> {
   static constexpr int kLossPlane = 1;
   // Form 1 is Ouro's objective: logits, an entropy term and no prior.
   static constexpr int kForms = kRenormalizes ? 0 : kLogits ? 2 : 1, kFixedPlanes = 4;
+  static constexpr int kLightForm = kForms == 2;
 
   template <class V>
   struct Prefix {
@@ -82,10 +83,12 @@ struct LossScan : GateScan<Real, kLogits> {
     return smaller(V(1), lane.gather([=](int64_t row) { return Real(int{bytes[row]}); }));
   }
 
-  // Takes the row through round `first + i`. With kSlope, the cost is the derivative of the round's
-  // term by its mass, where otherwise it is the term over the mass.
+  // Takes the row through round `first + i`, which `rounds_run` counts too, to spare a conversion.
+  // With kSlope, the cost is the derivative of the round's term by its mass, where otherwise it is
+  // the term over the mass.
   template <bool kSlope, class Lane, class V>
-  FASTEXIT_INLINE Round<V> advance(Lane& lane, Row<V>& row, int first, int i) const {
+  FASTEXIT_INLINE Round<V> advance(Lane& lane, Row<V>& row, int first, int i,
+                                   Real rounds_run) const {
     using G = Gate<V, kLogits>;
     const int round = first + i;
     const V gate = this->read_gate(lane, first, i, row.window);
@@ -104,8 +107,9 @@ struct LossScan : GateScan<Real, kLogits> {
     log_mass = kSlope ? prefix.log_reach + log_mass + 1 : prefix.log_reach + log_mass;
 
     const V loss = lane.get(kLossPlane, i), entropy_term = log_mass * log_mass_weight;
-    const Real rounds_term = round_cost * Real(round + 1);
-    const Real prior_term = log_prior ? -prior_weight * log_prior[round] : 0;
+    const Real rounds_term = round_cost * rounds_run;
+    // The compiler drops an addition of -0, and not one of 0.
+    const Real prior_term = log_prior ? -prior_weight * log_prior[round] : -Real(0);
     const auto unused = mass == 0;
     V cost;
     if constexpr (kSlope && !kLogits) {

@@ -18,6 +18,7 @@
 //   kHasManyValues            so many are live at once that more rows would only spill them
 //   kForms, form, fix         the jobs that are also compiled for each short row length; see
 //                             math/fixed_rounds.h
+//   kLightForm                a form that only leaves work out, and so suits longer rows too; or 0
 #pragma once
 
 #include <utility>

@@ -68,6 +68,9 @@ FASTEXIT_INLINE float log_nonnegative(float x) { return ::logf(x); }
 FASTEXIT_INLINE double log_nonnegative(double x) { return ::log(x); }
 
 constexpr float kLog2E = 1.44269504f;
+// Adding this rounds a small number to an integer n, and leaves the exponent of 2^n in the low
+// bits.
+constexpr float kExponentRounder = (3 << 22) + 127;
 
 // On a GPU, two instructions against the eight of expf. Its relative error grows to 1e-7 * |x|, and
 // it gives 0 for a subnormal.
@@ -109,9 +112,13 @@ template <class V>
 FASTEXIT_INLINE V log1p_by_atanh(const V& x) {
   const V twice = divide_near_one(x, multiply_add(x, 0.5f, 1.0f)), square = twice * twice;
   // A minimax fit, within 5e-9 of the result.
-  const V low = multiply_add(square, 0x1.99d208p-7f, 0x1.555502p-4f);
-  const V high = multiply_add(square, 0x1.1ed7cep-11f, 0x1.1ebd0ap-9f);
-  return multiply_add(twice * square, multiply_add(high, square * square, low), twice);
+  constexpr float kFit[] = {0x1.555502p-4f, 0x1.99d208p-7f, 0x1.1ebd0ap-9f, 0x1.1ed7cep-11f};
+  const V high = multiply_add(square, kFit[3], kFit[2]);
+  // A CPU waits on the longest chain of instructions, and a GPU on their number.
+  const V fit = std::is_class_v<V>
+                    ? multiply_add(high, square * square, multiply_add(square, kFit[1], kFit[0]))
+                    : multiply_add(multiply_add(high, square, kFit[1]), square, kFit[0]);
+  return multiply_add(twice * square, fit, twice);
 }
 
 // log(1 + x) for x in [-1/2, 1].

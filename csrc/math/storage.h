@@ -31,6 +31,10 @@ FASTEXIT_INLINE To bit_cast(From from) {
   return to;
 }
 
+// Unlike x < 0, this holds for -0.
+FASTEXIT_INLINE bool is_signed(float x) { return bit_cast<int32_t>(x) < 0; }
+FASTEXIT_INLINE bool is_signed(double x) { return bit_cast<int64_t>(x) < 0; }
+
 FASTEXIT_INLINE float widen(float x) { return x; }
 FASTEXIT_INLINE double widen(double x) { return x; }
 FASTEXIT_INLINE float widen(BFloat16 x) { return bit_cast<float>(uint32_t{x.bits} << 16); }

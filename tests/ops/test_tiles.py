@@ -1,9 +1,10 @@
 """Every tile of the scans agrees with the reference, and gives a row the bits that the others do.
 
-Short rows stay in registers unless a window is given, so a budget of every round, which changes no
-result, sends the same job to the staged tile.
+Short rows stay in registers, and CUDA gives medium ones a tile of their own, unless a window is
+given. So a budget of every round, which changes no result, sends the same job to the staged tile.
 """
 
+from functools import partial
 from itertools import product
 
 import fastexit as fx
@@ -85,21 +86,35 @@ def test_short_rows(backend, rounds, kind):
 
 
 @pytest.mark.parametrize("kind", ["logits", "probs"])
-def test_extreme_gates_get_the_same_bits_from_both_tiles(backend, kind):
+@pytest.mark.parametrize("rounds", [9, 12, 16, 32, 64])
+def test_medium_rows(backend, rounds, kind):
+    last, first = LAYOUTS[:2]
+    # Two whole CUDA tiles and a part. With the rounds first, only 136 rows make aligned packs.
+    forms = [(136, layout, layout, dtype) for layout in (last, first) for dtype in DTYPES]
+    forms += [(133, first, first, DTYPES[1]), (136, first, last, DTYPES[0])]
+    for rows, layout, layout_of_losses, dtype in forms:
+        gates = layout(make_gates(kind, (rows, rounds), dtype, backend.device))
+        losses = layout_of_losses(torch.rand(rows, rounds, device=backend.device).to(dtype))
+        # Long rows of halves meet ties and roundings that the float64 reference does not.
+        is_checked = dtype is torch.float32 and layout is layout_of_losses
+        run = assert_match_the_reference if is_checked else partial(every_result, fx)
+        found = run(kind, gates, losses)
+        budgets = torch.full((rows,), rounds, device=backend.device)
+        assert_close(
+            found, every_result(fx, kind, gates, losses, max_rounds=budgets), rtol=0, atol=0
+        )
+
+
+@pytest.mark.parametrize("kind", ["logits", "probs"])
+@pytest.mark.parametrize("plain_rounds", [0, 12])
+def test_extreme_gates_get_the_same_bits_from_every_tile(backend, kind, plain_rounds):
     levels = [0, 1e-40, 0.3, 1] if kind == "probs" else [-torch.inf, -95, 95, torch.inf]
     gates = torch.cartesian_prod(*[backend.tensor([*levels, torch.nan])] * 4)
+    gates = torch.cat([torch.rand(len(gates), plain_rounds, device=backend.device) / 20, gates], 1)
     losses = torch.rand_like(gates).masked_fill(gates == levels[0], torch.inf)
-    budgets = torch.full((len(gates),), 4, device=backend.device)
+    budgets = torch.full((len(gates),), gates.shape[1], device=backend.device)
     found, staged = (every_result(fx, kind, gates, losses, max_rounds=x) for x in (None, budgets))
     assert_close(found, staged, rtol=0, atol=0, equal_nan=True)
-
-
-@pytest.mark.parametrize("layout", LAYOUTS[:2])
-@pytest.mark.parametrize("rounds", [12, 16, 32, 40])
-def test_longer_rows_in_whole_packs(backend, rounds, layout):
-    for dtype in DTYPES[:2]:
-        gates = layout(make_gates("logits", (136, rounds), dtype, backend.device))
-        assert_match_the_reference("logits", gates, torch.rand(gates.shape, device=backend.device))
 
 
 @pytest.mark.parametrize(
@@ -119,9 +134,11 @@ def test_the_widest_staged_tiles(backend, rows, rounds, layout):
     assert_close(run(layout(few[copies])), [x[copies] for x in run(few)], rtol=0, atol=0)
 
 
-def test_a_block_that_sums_several_register_tiles(backend):
-    rows = 2**18 + 300
-    gates = make_gates("logits", (rows, 4), device=backend.device)
+@pytest.mark.parametrize(
+    "rows, rounds", [(2**18 + 300, 4), (200, 16)], ids=["several register tiles a block", "medium"]
+)
+def test_the_sums_of_blocks(backend, rows, rounds):
+    gates = make_gates("logits", (rows, rounds), device=backend.device)
     losses, mask = torch.rand_like(gates), torch.rand(rows, device=backend.device) < 0.7
     found = fx.losses.expected_loss(losses, logits=gates, mask=mask)
     wanted = fx.reference.expected_loss(losses.double(), logits=gates.double(), mask=mask)
