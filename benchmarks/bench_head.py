@@ -8,7 +8,7 @@ import torch
 from fastexit.ops.build import HAS_BFLOAT16_PRODUCTS
 from fastexit.ops.head_chunks import cross_entropy_in_place, empty_operand
 
-from benchmarks.contenders import contenders
+from benchmarks.contenders import pick
 from benchmarks.memory import checked_peaks, peak_bytes
 from benchmarks.peers import head as peers
 from benchmarks.peers.losses import ENTROPY_WEIGHT
@@ -16,10 +16,11 @@ from benchmarks.turns import time_in_turns
 
 VOCABULARY, HIDDEN, ROUNDS, TOKENS = 49152, 512, 4, 2048
 TURNS = 3
+EMULATED_TOKENS = 384
 
 
 def is_emulated(dtype, device):
-    """Such a CPU takes 4 to 200 times as long for a product, which hides all other work."""
+    """Such a CPU takes 4 to 200 times as long for such a matmul, so fastexit uses float32."""
     return dtype != "float32" and device == "cpu" and not HAS_BFLOAT16_PRODUCTS
 
 
@@ -82,14 +83,17 @@ def run_job(benchmark, device, job, calls, products):
 
 @pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
 def test_loss(benchmark, device, dtype):
-    if is_emulated(dtype, device):
-        pytest.skip("this CPU has no bfloat16 instructions")
-    job = make_job(TOKENS, dtype, device)
-    functions = contenders(head_loss, {"plain": peers.head_loss}, left_out=["plain, eager"])
-    calls = {name: partial(both_passes, function, *job) for name, function in functions.items()}
-    calls["plain, compiled"]()  # So that its peak is not the compiler's.
-    products = partial(bare_products, *job[:2], backward=True)
-    run_job(benchmark, device, f"speed | loss, {TOKENS:,} tokens, {dtype}", calls, products)
+    tokens = EMULATED_TOKENS if is_emulated(dtype, device) else TOKENS
+    job = make_job(tokens, dtype, device)
+    calls, factors = {"fastexit": partial(both_passes, head_loss, *job)}, job[:2]
+    if is_emulated(dtype, device):  # The fastest bare matmuls, and no baseline: it takes minutes.
+        factors = [x.float() for x in factors]
+    else:
+        plain = pick("plain, compiled", head_loss, {"plain": peers.head_loss})
+        calls["plain, compiled"] = partial(both_passes, plain, *job)
+        calls["plain, compiled"]()  # So that its peak is not the compiler's.
+    products = partial(bare_products, *factors, backward=True)
+    run_job(benchmark, device, f"speed | loss, {tokens:,} tokens, {dtype}", calls, products)
 
 
 @torch.no_grad()

@@ -95,6 +95,10 @@ struct Pair {
     return {times_power_of_two(a.low, exponent.low), times_power_of_two(a.high, exponent.high)};
   }
 
+  friend FASTEXIT_INLINE Pair normal_power_of_two(P a) {
+    return {normal_power_of_two(a.low), normal_power_of_two(a.high)};
+  }
+
   friend FASTEXIT_INLINE Pair split_exponent(P a, Pair& exponent) {
     return {split_exponent(a.low, exponent.low), split_exponent(a.high, exponent.high)};
   }

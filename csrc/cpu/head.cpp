@@ -30,17 +30,6 @@ FASTEXIT_INLINE auto largest_vector(const Pair<V>& pair) {
   return largest_vector(larger(pair.low, pair.high));
 }
 
-// A remainder is padded with -inf, which has no mass.
-template <class Stretch, class Stored>
-FASTEXIT_INLINE auto load_logits(const Stretch& stretch, const Stored* row) {
-  using Real = RealFor<Stored>;
-  if constexpr (std::is_same_v<Stretch, Remainder<Real>>) {
-    return stretch.load(row, -Limits<Real>::kInfinity);
-  } else {
-    return stretch.load(row);
-  }
-}
-
 template <class Stored>
 Normalizer<double> normalizer_of(const Stored* row, int64_t length) {
   using Real = RealFor<Stored>;

@@ -6,6 +6,7 @@
 
 #include "cpu/convert.h"
 #include "cpu/lane.h"
+#include "cpu/row_vectors.h"
 #include "cpu/transpose.h"
 #include "math/row_scan.h"
 
@@ -93,9 +94,12 @@ struct RegisterTile {
 
   template <class AnyMatrix>
   FASTEXIT_INLINE void load(const AnyMatrix matrix, int plane, Chunk chunk) {
-    if (std::is_same_v<AnyMatrix, RealMatrix> && matrix.row_stride == 1) {
-      return each_round(matrix, [&](int i, float* at)
-                                    FASTEXIT_INLINE_LAMBDA { lane.set(plane, i, V::load(at)); });
+    if (matrix.row_stride == 1) {  // Inline, so that a round that is never used is never loaded.
+      return with_storage_of<float>(matrix, [&](auto stored) FASTEXIT_INLINE_LAMBDA {
+        each_round<decltype(stored)>(matrix, [&](int i, auto* at) FASTEXIT_INLINE_LAMBDA {
+          lane.set(plane, i, Whole<V>{0}.load(at));
+        });
+      });
     }
     alignas(64) float cells[kRegisterRounds * kRows];
     with_storage_of<float>(matrix, [&](auto stored) FASTEXIT_INLINE_LAMBDA {
@@ -109,7 +113,7 @@ struct RegisterTile {
   template <class AnyMatrix>
   FASTEXIT_INLINE void store(const AnyMatrix matrix, int plane, Chunk chunk) const {
     if (std::is_same_v<AnyMatrix, RealMatrix> && matrix.row_stride == 1) {
-      return each_round(
+      return each_round<float>(
           matrix, [&](int i, float* at) FASTEXIT_INLINE_LAMBDA { lane.get(plane, i).store(at); });
     }
     alignas(64) float cells[kRegisterRounds * kRows];
@@ -122,12 +126,13 @@ struct RegisterTile {
   }
 
  private:
-  // Floats whose rounds come first are a plane as they lie.
-  template <class Visit>
+  // An array whose rounds come first is a plane as it lies.
+  template <class Stored, class Visit>
   FASTEXIT_INLINE void each_round(const Matrix& matrix, Visit visit) const {
     each_step<Lane>(kRegisterRounds, [&](int i) FASTEXIT_INLINE_LAMBDA {
-      float* const at = static_cast<float*>(matrix.data) + lane.first_row + i * matrix.round_stride;
-      FourRounds<kRows, float>::prefetch(at, 1);
+      Stored* const at =
+          static_cast<Stored*>(matrix.data) + lane.first_row + i * matrix.round_stride;
+      FourRounds<kRows, Stored>::prefetch(at, 1);
       visit(i, at);
     });
   }

@@ -103,6 +103,17 @@ FASTEXIT_INLINE void each_stretch(int64_t begin, int64_t end, Visit visit) {
   if (at < end) visit(Remainder<Real>{at, static_cast<int>(end - at)});
 }
 
+// A remainder is padded with -inf, which has no mass.
+template <class Stretch, class Stored>
+FASTEXIT_INLINE auto load_logits(const Stretch& stretch, const Stored* row) {
+  using Real = RealFor<Stored>;
+  if constexpr (std::is_same_v<Stretch, Remainder<Real>>) {
+    return stretch.load(row, -Limits<Real>::kInfinity);
+  } else {
+    return stretch.load(row);
+  }
+}
+
 template <int kDistance>
 struct SwapLanes {
   static constexpr int source(int lane) { return lane ^ kDistance; }

@@ -14,10 +14,10 @@ template <class Real>
 constexpr int kBlockLength = 128 * kLanes<Real>;
 template <class Real>
 constexpr Real kMasked = -Limits<Real>::kInfinity;
-template <class Real>
-constexpr int kVectors = !kIsSingle<Real>         ? 1
-                         : kIsa != Isa::kBaseline ? 4
-                                                  : 2;
+// More vectors at once would spill too many registers.
+template <class Real, bool kCompare>
+constexpr int kVectors =
+    kIsSingle<Real> && (kIsa == Isa::kAvx512 || (kIsa == Isa::kAvx2 && !kCompare)) ? 4 : 2;
 
 template <class Real, int kDistance = kLanes<Real> / 2>
 FASTEXIT_INLINE TopTwo<double> top_of_lanes(TopTwo<Vector<Real>> top) {
@@ -40,16 +40,24 @@ FASTEXIT_INLINE int64_t find(const Stored* row, int64_t begin, int64_t end, Test
   return at;
 }
 
+// Returns whether every logit is near enough to its top to need no guard.
 template <class Stored, bool kCompare>
-FASTEXIT_INLINE void find_tops(Readout<double, kCompare>& readout, const Stored* current,
+FASTEXIT_INLINE bool find_tops(Readout<double, kCompare>& readout, const Stored* current,
                                const Stored* previous, int64_t begin, int64_t end) {
   using Real = RealFor<Stored>;
   TopTwo<Vector<Real>> tops;
   Vector<Real> previous_tops = Real(readout.previous_top);
-  each_stretch<Real, 1>(begin, end, [&](auto stretch) FASTEXIT_INLINE_LAMBDA {
-    tops.add(stretch.load(current, kMasked<Real>));
+  Vector<Real> least = -kMasked<Real>, previous_least = least;
+  each_stretch<Real, 2, Interleaved>(begin, end, [&](auto stretch) FASTEXIT_INLINE_LAMBDA {
+    load_logits(stretch, current).each_vector([&](int, Vector<Real> x) FASTEXIT_INLINE_LAMBDA {
+      tops.add(x);
+      least = smaller(x, least);
+    });
     if constexpr (kCompare) {
-      previous_tops = larger(stretch.load(previous, kMasked<Real>), previous_tops);
+      load_logits(stretch, previous).each_vector([&](int, Vector<Real> x) FASTEXIT_INLINE_LAMBDA {
+        previous_tops = larger(x, previous_tops);
+        previous_least = smaller(x, previous_least);
+      });
     }
   });
   const TopTwo<double> top = top_of_lanes(tops);
@@ -59,6 +67,8 @@ FASTEXIT_INLINE void find_tops(Readout<double, kCompare>& readout, const Stored*
   }
   readout.raise(larger(top.first, readout.top.first), largest_lane(previous_tops));
   readout.top.merge(top);
+  return all(least - Real(readout.top.first) >= kLeastLogit<Real>) &&
+         (!kCompare || all(previous_least - Real(readout.previous_top) >= kLeastLogit<Real>));
 }
 
 template <class Stored, bool kCompare>
@@ -69,20 +79,25 @@ Readout<double, kCompare> summarize(const Stored* current, const Stored* previou
   Readout<double, kCompare> readout;
   for (int64_t first = begin; first < end; first += kBlockLength<Real>) {
     const int64_t last = smaller(first + kBlockLength<Real>, end);
-    find_tops(readout, current, previous, first, last);
+    const bool is_narrow = find_tops(readout, current, previous, first, last);
     const Real origin = origin_of(Real(readout.top.first));
     const Real previous_origin = origin_of(Real(readout.previous_top));
 
     SoftmaxSums<Vector<Real>> sums;
-    each_stretch<Real, kVectors<Real>>(first, last, [&](auto stretch) FASTEXIT_INLINE_LAMBDA {
-      const auto v = stretch.load(current, kMasked<Real>) - origin;
-      const auto u = kCompare ? stretch.load(previous, kMasked<Real>) - previous_origin : v;
-      stretch.prefetch(current, kBlockBytes);
-      if constexpr (kCompare) stretch.prefetch(previous, kBlockBytes);
-      sums.template add<kCompare>(with_logit<kCompare>(v, u),
-                                  [](const auto& terms)
-                                      FASTEXIT_INLINE_LAMBDA { return sum_of_vectors(terms); });
-    });
+    const auto add_block = [&](auto guarded) FASTEXIT_INLINE_LAMBDA {
+      each_stretch<Real, kVectors<Real, kCompare>, Interleaved>(
+          first, last, [&](auto stretch) FASTEXIT_INLINE_LAMBDA {
+            const auto v = load_logits(stretch, current) - origin;
+            const auto u = kCompare ? load_logits(stretch, previous) - previous_origin : v;
+            stretch.prefetch(current, kBlockBytes);
+            if constexpr (kCompare) stretch.prefetch(previous, kBlockBytes);
+            sums.template add<kCompare>(
+                with_logit<kCompare, decltype(guarded)::value>(v, u),
+                [](const auto& terms) FASTEXIT_INLINE_LAMBDA { return sum_of_vectors(terms); });
+          });
+    };
+    // The guards are a fifth of the work. Only floats are worth a second copy without them.
+    is_narrow ? add_block(std::bool_constant<!kIsSingle<Real>>{}) : add_block(std::true_type{});
     readout.sums.template add<kCompare>(
         sums, [](auto sum) FASTEXIT_INLINE_LAMBDA { return sum_of_lanes(sum); });
   }

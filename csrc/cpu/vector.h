@@ -199,6 +199,11 @@ struct Vector {
 #endif
   }
 
+  // 2^n as a float, from n + kExponentRounder. It must not be subnormal.
+  friend FASTEXIT_INLINE Vector normal_power_of_two(Vector rounded) {
+    return Raw(Integers<Real>(rounded.raw) << kFractionBits<Real>);
+  }
+
   // Returns the fraction in [0.75, 1.5) for which a positive, normal `a` is fraction * 2^exponent.
   friend FASTEXIT_INLINE Vector split_exponent(Vector a, Vector& exponent) {
     using Integer = IntegerOf<Real>;

@@ -118,10 +118,18 @@ struct HaltForwardScan : GateScan<Real, kLogits> {
   template <class Lane, class V>
   FASTEXIT_INLINE void scan(Lane& lane, State<V>& state, Chunk chunk) const {
     if constexpr (kSkipsGates<Lane>) return scan_for_threshold(lane, state, chunk);
+    // Side by side in the program, a short row's sigmoids overlap in a CPU core's pipeline.
+    constexpr bool kLooksAhead = kLogits && std::is_class_v<V> && Lane::kFixedRounds > 0;
+    [[maybe_unused]] Chances<V> ahead[kLooksAhead ? Lane::kFixedRounds : 1];
+    if constexpr (kLooksAhead) {
+      each_step<Lane>(chunk.count, [&](int i) FASTEXIT_INLINE_LAMBDA {
+        ahead[i] = this->chances_at(i, lane.get(Base::kGatePlane, i));
+      });
+    }
     V round = Real(chunk.first);
     each_step<Lane>(chunk.count, [&](int i) FASTEXIT_INLINE_LAMBDA {
       const V gate = this->read_gate(lane, chunk.first, i, state.window);
-      const Chances<V> chances = this->chances_at(chunk.first + i, gate);
+      const Chances<V> chances = kLooksAhead ? ahead[i] : this->chances_at(chunk.first + i, gate);
       const V survival = state.reach * chances.stay;
       if (finds_threshold) state.threshold.step(gate, survival, round);
       if constexpr (!kMayEndEarly) {

@@ -16,27 +16,27 @@ template <class Real>
 constexpr Real kLeastLogit = sizeof(Real) == 4 ? -64 : -600;
 constexpr double kSeriesRadius = 0.25;
 
-// e^x for float vectors that are at least kLeastLogit, in two thirds of exp_nonpositive's
+// e^x for float vectors that are at least kLeastLogit, in half of exp_nonpositive's
 // instructions. The polynomial is the minimax one for 2^f on [-1/2, 1/2], good to 1e-7.
 template <class V>
 FASTEXIT_INLINE V quick_exp(const V& x) {
-  constexpr float kRounder = 3 << 22;
-  const V whole = multiply_add(x, kLog2E, kRounder) - kRounder;
-  const V f = multiply_add(x, kLog2E, -whole);
+  const V rounded = multiply_add(x, kLog2E, kExponentRounder);
+  const V f = multiply_add(x, kLog2E, kExponentRounder - rounded);
   V power = multiply_add(f, 0.00132647272f, 0.00967151281f);
   power = multiply_add(multiply_add(power, f, 0.0555073374f), f, 0.240222421f);
-  return times_power_of_two(multiply_add(multiply_add(power, f, 0.693146978f), f, 1.0f), whole);
+  power = multiply_add(multiply_add(power, f, 0.693146978f), f, 1.0f);
+  return power * normal_power_of_two(rounded);
 }
 
-// e^x for x <= 0.
-template <class V>
+// e^x for x <= 0. Without `kGuarded`, a vector must be at least kLeastLogit or NaN.
+template <bool kGuarded = true, class V>
 FASTEXIT_INLINE V softmax_weight(const V& x) {
 #ifdef __CUDA_ARCH__
   if constexpr (std::is_same_v<V, float>) return hardware_exp(x);
 #endif
   const V least = kLeastLogit<RealOf<V>>;
   if constexpr (std::is_class_v<V> && std::is_same_v<RealOf<V>, float>) {
-    return select(x < least, V(0), quick_exp(larger(least, x)));
+    return kGuarded ? select(x < least, V(0), quick_exp(larger(least, x))) : quick_exp(x);
   } else {
     return select(x < least, V(0), exp_nonpositive(larger(least, x)));
   }
@@ -170,17 +170,17 @@ struct SoftmaxSums {
 };
 
 // The sums with one more logit in them. Without `kCompare`, `u` is ignored. Without `kGuarded`, a
-// logit of -inf makes the moment or the drift NaN, and any other gives the same bits. The compiler
-// drops additions to negative zeros.
+// scalar logit of -inf makes the moment or the drift NaN, a vector must be as `softmax_weight`
+// says, and any other gives the same bits. The compiler drops additions to negative zeros.
 template <bool kCompare, bool kGuarded = true, class V, class Real = RealOf<V>>
 FASTEXIT_INLINE SoftmaxSums<V> with_logit(const V& v, const V& u,
                                           SoftmaxSums<V> sums = {-Real(0), -Real(0), -Real(0),
                                                                  -Real(0), -Real(0)}) {
-  const V q = softmax_weight(v);
+  const V q = softmax_weight<kGuarded>(v);
   sums.mass = sums.mass + q;
   sums.moment = multiply_add(q, kGuarded ? raised_to(V(-Limits<Real>::kMax), v) : v, sums.moment);
   if constexpr (kCompare) {
-    const V p = softmax_weight(u), d = v - u;
+    const V p = softmax_weight<kGuarded>(u), d = v - u;
     const V drift = kGuarded ? select(u > -Limits<Real>::kInfinity, p * d, V(0)) : p * d;
     sums.previous_mass = sums.previous_mass + p;
     sums.drift = sums.drift + drift;

@@ -55,13 +55,12 @@ struct ThresholdScreen {
 
   template <class V>
   static FASTEXIT_INLINE V rough_exp(const V& logit) {
-    constexpr float kRounder = 3 << 22;
     const V x = smaller(V(kLargestLogit), larger(V(-kLargestLogit), logit));
-    const V whole = multiply_add(x, kLog2E, kRounder) - kRounder;
-    const V f = multiply_add(x, kLog2E, -whole);
+    const V rounded = multiply_add(x, kLog2E, kExponentRounder);
+    const V f = multiply_add(x, kLog2E, kExponentRounder - rounded);
     // The minimax cubic for 2^f on [-1/2, 1/2], good to 7.5e-5.
     const V power = multiply_add(multiply_add(f, 0.0551716815f, 0.242611153f), f, 0.693260986f);
-    return times_power_of_two(multiply_add(power, f, 0.999928072f), whole);
+    return multiply_add(power, f, 0.999928072f) * normal_power_of_two(rounded);
   }
 };
 

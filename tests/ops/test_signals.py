@@ -119,7 +119,7 @@ def test_masked_vocabulary(ops):
     assert [x.item() for x in fields(result)[:4]] == [0, 1, 1, 0]
 
 
-@pytest.mark.parametrize("mask", [-inf, torch.finfo(torch.float32).min, -1e9])
+@pytest.mark.parametrize("mask", [-inf, torch.finfo(torch.float32).min, -1e9, -100.0])
 @pytest.mark.parametrize("length", LENGTHS)
 def test_masks_over_whole_blocks(ops, length, mask):
     current, previous = randn(ops, 2, 4, length).float()
