@@ -34,10 +34,15 @@ struct VectorOfRows {
   }
 };
 
+// `step` is a copy, which no store can alias.
 template <class Step, class Real = typename Step::Real>
-Status step_rows(const Step& shared, int64_t begin, int64_t end) {
-  const Step step = shared;  // No store can alias a local copy.
+Status step_rows(const Step step, int64_t begin, int64_t end) {
   VectorOfRows<Real> rows{begin, kLanes<Real>};
+  if (step.args.gate_stride == 1) {
+    Step dense = step;
+    dense.args.gate_stride = 1;  // As a constant, it turns the gather into one load.
+    for (; rows.first + kLanes<Real> <= end; rows.first += kLanes<Real>) dense(rows);
+  }
   for (; rows.first + kLanes<Real> <= end; rows.first += kLanes<Real>) step(rows);
   rows.count = static_cast<int>(end - rows.first);
   if (rows.count) step(rows);

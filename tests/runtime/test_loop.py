@@ -231,11 +231,12 @@ def test_the_masked_form_replays_as_a_cuda_graph():
 
 
 @torch.no_grad()
-def test_host_syncs_are_one_a_round_and_one_more_where_rows_move():
+def test_host_syncs_are_one_a_round_and_two_more_where_rows_move():
+    exits = torch.tensor([0, 3, 5] * 99)  # A few rows are read with tolist, which leaves no event.
     with torch.profiler.profile() as profile:
-        fx.run_adaptive(countdown, torch.tensor([0, 3, 5, 3]), BELOW_ONE, 6)
+        fx.run_adaptive(countdown, exits, BELOW_ONE, 6)
     names = [event.name for event in profile.events()]
-    assert names.count("aten::item") + names.count("aten::nonzero") == 5 + 2
+    assert names.count("aten::item") + names.count("aten::nonzero") == 5 + 2 * 2
 
 
 def test_mix_follows_the_weights_that_a_policy_declares():

@@ -7,6 +7,9 @@ from torch.nn import functional
 from fastexit.runtime.layout import check_rows, join_rows
 from fastexit.runtime.rounds import AdaptiveResult, Rounds
 
+# Up to here, counting in Python is quicker than one more op.
+_FEW_ROWS = 64
+
 
 class Batch:
     """Of `size` rows, `live` are unfinished. The others are idle: stepped, but never read."""
@@ -25,18 +28,22 @@ class Batch:
         self.size, self._is_live = size, places < self.live
         self._rounds.reorder(places * self._is_live)
 
-    def exiting(self, stop: Tensor | None) -> Tensor:
-        """Where the live rows that stop are, from a host sync. None stops every row."""
+    def count_exits(self, stop: Tensor | None) -> int:
+        """How many live rows stop, from a host sync. None stops every row."""
         if stop is None:
-            stop = torch.ones(self.size, dtype=torch.bool, device=self._device)
-        return self._among_live(stop).nonzero().view(-1)
+            return self.live
+        stop = self._among_live(stop)
+        return stop.tolist().count(True) if self.size <= _FEW_ROWS else int(stop.count_nonzero())
 
-    def retire(self, stop: Tensor | None, exiting: Tensor, size: int, round_index: int) -> None:
+    def retire(self, stop: Tensor | None, size: int, round_index: int) -> None:
         """Stores the results of the rows that stop, and leaves a batch of `size` rows."""
-        outputs, rounds = self._store_rows(exiting, round_index), self._rounds
-        self.live -= exiting.shape[0]
         if stop is None:
             stop = torch.ones(self.size, dtype=torch.bool, device=self._device)
+        rounds, exiting = self._rounds, self._among_live(stop).nonzero().view(-1)
+        outputs = self._checked_outputs()
+        stored = [x.index_select(0, exiting) for x in outputs]
+        self._store(self._origins_of(exiting), round_index, stored)
+        self.live -= exiting.shape[0]
         goes_on = self._among_live(~stop)
         if size == self.size:
             self._is_live = goes_on
@@ -60,7 +67,7 @@ class Batch:
         if self._is_live is None and self._origins is not None:
             self._store(self._origins, round_index, self._checked_outputs())
         else:
-            self._store_rows(self.exiting(None), round_index)
+            self.retire(None, self.size, round_index)
         origins, *exits = join_rows(self._exits)
         self._exits.clear()
         order = origins.argsort()
@@ -76,12 +83,6 @@ class Batch:
     def _checked_outputs(self) -> list[Tensor]:
         earlier = self._exits[0][2:] if self._exits else ()
         return self._rounds.checked_outputs(self.size, self._device, earlier)
-
-    def _store_rows(self, rows: Tensor, round_index: int) -> list[Tensor]:
-        """Returns the outputs of the whole batch."""
-        outputs = self._checked_outputs()
-        self._store(self._origins_of(rows), round_index, [x.index_select(0, rows) for x in outputs])
-        return outputs
 
     def _store(self, origins: Tensor, round_index: int, outputs: list[Tensor]) -> None:
         self._exits.append([origins, torch.full_like(origins, round_index), *outputs])

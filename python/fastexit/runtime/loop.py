@@ -79,15 +79,12 @@ def run_adaptive(
     with one_graph_per_round(max_rounds), Ranks(step, group) as ranks:
         for round_index in count():
             stop = rounds.run(batch.size, round_index, round_index + 1 >= max_rounds)
-            if stop is None and not ranks.groups:
-                break
-            exiting = batch.exiting(stop)
-            left = batch.live - exiting.shape[0]
+            left = batch.live - batch.count_exits(stop)
             if not ranks.any(left > 0, device):
                 break
             if left < batch.live:
                 size = _next_size(batch.size, left, sizes, max_idle)
-                batch.retire(stop, exiting, size, round_index)
+                batch.retire(stop, size, round_index)
     return batch.finish(round_index)
 
 
