@@ -60,10 +60,11 @@ def test_the_whole_script(tmp_path):
     )
     summary, log = (out / "summary.md").read_text(), (out / "log.txt").read_text()
     assert run.returncode and run.stdout.endswith(summary)
-    _, figures, results = summary.split("\n\n")
+    _, passes, _, figures, results = summary.split("\n\n")
     assert {name: (row[0], row[2]) for name, row in rows_of(results).items()} == {
         "build": ("passed", "2 passed"),
         "agreement": ("passed", "4 passed"),
+        "passes": ("passed", "3 passed"),
         "timings": ("passed", "28 passed"),
         "graphs": ("failed", "1 skipped, nothing was checked"),
         "memcheck": ("passed", "4 passed"),
@@ -71,7 +72,7 @@ def test_the_whole_script(tmp_path):
         "synccheck": ("timed out", ""),
         "models": ("passed", "1 passed"),
     }, log
-    assert len(rows_of(figures)) == 7
+    assert len(rows_of(figures)) == 7 and list(rows_of(passes)) == ["1", "16"]
     assert not any("-" in cell for row in rows_of(figures).values() for cell in row)
     assert "pip install" in log and "Race reported" in log
     so_far = rows_of((out / "so-far.md").read_text().split("\n\n")[-1])
@@ -84,7 +85,7 @@ def test_an_unknown_stage_is_refused(tmp_path):
 
 def test_the_default_stages_share_eight_minutes(tmp_path):
     default = [one for one in stages.make_stages(tmp_path, [], False) if one.is_default]
-    assert [stage.name for stage in default[:4]] == ["build", "agreement", "timings", "graphs"]
+    assert [stage.name for stage in default[:4]] == ["build", "agreement", "graphs", "passes"]
     assert sum(stage.share for stage in default) == 480
 
 

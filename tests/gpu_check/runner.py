@@ -13,7 +13,8 @@ from pathlib import Path
 from typing import NamedTuple
 
 ROOT = Path(__file__).parents[2]
-SUMMARY, LOG, TIMINGS = "summary.md", "log.txt", "timings.md"
+SUMMARY, LOG = "summary.md", "log.txt"
+TABLES = PASSES, TIMINGS = "passes.md", "timings.md"
 # What a stage's processes are told: where to report on their checks, and when they are killed.
 TALLY, DEADLINE = "GPU_CHECK_TALLY", "GPU_CHECK_DEADLINE"
 NOT_REACHED, UNFINISHED = "not reached", "unfinished"
@@ -134,8 +135,8 @@ def _run_stage(stage: Stage, limit: float, log: Path) -> Result:
 
 
 def _summary(results: list[Result], out: Path) -> str:
-    timings = (out / TIMINGS).read_text("utf-8") + "\n" if (out / TIMINGS).exists() else ""
-    return timings + markdown([Result._fields, *results])
+    tables = [(out / name).read_text("utf-8") for name in TABLES if (out / name).exists()]
+    return "\n".join([*tables, markdown([Result._fields, *results])])
 
 
 def run_stages(
@@ -143,7 +144,7 @@ def run_stages(
 ) -> bool:
     """Whether all went well. Time that one stage leaves goes to the later ones."""
     out.mkdir(parents=True, exist_ok=True)
-    for name in (SUMMARY, LOG, TIMINGS):  # An earlier run's must not pass for this one's.
+    for name in (SUMMARY, LOG, *TABLES):  # An earlier run's must not pass for this one's.
         (out / name).unlink(missing_ok=True)
     results = [Result(stage.name, NOT_REACHED, "", "") for stage in stages]
     deadline = time.monotonic() + seconds

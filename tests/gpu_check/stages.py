@@ -6,7 +6,7 @@ import sys
 from importlib.util import find_spec
 from pathlib import Path
 
-from tests.gpu_check.runner import TIMINGS, Stage
+from tests.gpu_check.runner import PASSES, TIMINGS, Stage
 
 # Each process has a CUDA context, and they take turns on the one card.
 MOST_PROCESSES = 8
@@ -80,10 +80,11 @@ def make_stages(out: Path, tests: list[str], rehearse: bool) -> list[Stage]:
     agreement = pytest("kernel and not slow", f"--on={kernels}", "--whole-files")
     above_kernels = pytest("not (kernel or gpu or slow or install)", f"--on={device}")
     return [
-        Stage("build", 170, program("build", device), offline, build_tools),
-        checks("agreement", 60, agreement),
-        checks("timings", 95, program("timings", device, str(out / TIMINGS))),
-        checks("graphs", 30, pytest("gpu and not slow", "--whole-files")),
+        Stage("build", 140, program("build", device), offline, build_tools),
+        checks("agreement", 55, agreement),
+        checks("graphs", 35, pytest("gpu and not slow")),
+        checks("passes", 35, program("passes", device, str(out / PASSES))),
+        checks("timings", 90, program("timings", device, str(out / TIMINGS))),
         sanitized("memcheck", 40),
         sanitized("racecheck", 30),
         sanitized("synccheck", 25),
