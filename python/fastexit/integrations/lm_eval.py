@@ -110,7 +110,7 @@ class LoopedLM(TemplateLM):  # type: ignore[misc]
     def loglikelihood_rolling(
         self, requests: Sequence[Instance], disable_tqdm: bool = False
     ) -> list[float]:
-        windows = [
+        windows: list[Any] = [
             (number, *make_disjoint_window(window))
             for number, request in enumerate(requests)
             for window in get_rolling_token_windows(

@@ -160,7 +160,9 @@ class _Packed:
 
     def tokens_of(self, wanted: Tensor) -> Tensor:
         """The packed tokens, in order, that the questions of this mask read."""
-        return torch.cat([self._paths[row] for row in wanted.nonzero()[:, 0].tolist()]).unique()
+        paths = [self._paths[row] for row in wanted.nonzero()[:, 0].tolist()]
+        tokens: Tensor = torch.cat(paths).unique()
+        return tokens
 
 
 def _take(state: State, rows: Tensor) -> State:
@@ -239,7 +241,8 @@ def _for_each_batch(
 
 def _record_batch(model: Model, loop: Loop, answers: Tensor, packed: _Packed) -> dict[str, Tensor]:
     observe, run = Observer(model, None, READOUT_SIGNALS | STATE_SIGNALS), _Run(model, loop, packed)
-    everyone, rounds, scores = torch.ones_like(packed.prompt_ends).bool(), [], None
+    everyone, rounds = torch.ones_like(packed.prompt_ends).bool(), []
+    scores: Tensor | None = None
     for round_index in range(loop.rounds):
         previous, earlier = tensors_of(run.at_prompt_ends)[0], scores
         run.advance(everyone)

@@ -52,7 +52,7 @@ def _split(rows: Tensor, chunks: int, filler: int) -> tuple[Tensor, ...]:
     """Equal chunks, none of them empty: quantized layers refuse that."""
     size = max(1, -(-len(rows) // chunks))
     extra = (0, 0) * (rows.dim() - 1) + (0, size * chunks - len(rows))
-    return pad(rows, extra, value=filler).split(size)
+    return torch.split(pad(rows, extra, value=filler), size)
 
 
 def _cross_entropy(logits: Tensor, targets: Tensor) -> Tensor:

@@ -105,10 +105,11 @@ class _EmbeddingInRows:
     def run_prelude(self, ids: Tensor, ctx: Any) -> Any:
         def to_rows(_: nn.Module, __: Any, packed: Tensor) -> Tensor:
             flat = packed.flatten(0, -2)
-            return pad(flat, (0, 0, 0, -len(flat) % self._width)).unflatten(0, (-1, self._width))
+            padded = pad(flat, (0, 0, 0, -len(flat) % self._width))
+            return torch.unflatten(padded, 0, (-1, self._width))
 
         def to_packed(_: nn.Module, inputs: tuple[Tensor], rows: Tensor) -> Tensor:
-            return rows.flatten(0, 1)[: inputs[0].numel()].unflatten(0, inputs[0].shape)
+            return torch.unflatten(rows.flatten(0, 1)[: inputs[0].numel()], 0, inputs[0].shape)
 
         hook = self._embedding.register_forward_hook
         with hook(to_rows, prepend=True), hook(to_packed):
