@@ -190,11 +190,14 @@ def test_a_long_context(benchmark):
 
 @torch.no_grad()
 def test_every_draft_wrong(benchmark):
-    """With no layers at work, a final norm of -1 flips the state, so rounds disagree in turn."""
+    """The layers add nothing and each round rolls the state, so a random head never agrees."""
     model = padded(trained(), 2, torch.bfloat16, "cpu")
     for weight in model.model.layers.parameters():
         weight.zero_()
-    model.model.norm.weight.fill_(-1)
+    model.model.embed_tokens.weight.normal_()
+    model.model.norm.weight.fill_(1)
+    model.model.norm.register_forward_hook(lambda _, __, state: state.roll(1, -1))
+    model.lm_head.weight.normal_(std=0.06)
     ways = {"fastexit": None, "speculate=False": False}
     calls = {name: partial(run_ours, model, new=32, speculate=x) for name, x in ways.items()}
     found = in_turns(benchmark, calls, held_out_prompts(6, PROMPT)[:, None].tolist())
