@@ -51,7 +51,8 @@ def _allocate_linear(
 
 
 def _fill_linear(outputs: list[Tensor], *call: Any) -> None:
-    rows, weight, bias, scales = (x if x is None else x.contiguous() for x in call)
+    rows, weight = (x.contiguous() for x in call[:2])
+    bias, scales = (x if x is None else x.contiguous() for x in call[2:])
     if not rows.numel():
         outputs[0][:] = 0 if bias is None else bias
         return
