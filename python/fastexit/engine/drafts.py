@@ -37,10 +37,11 @@ class Stride:
         deeper = 1.0
         for at, wrong in reversed(self._wrong.items()):
             if not last_wrong < at < first_right:
-                self._weight[at] = min(self._weight.get(at, 0.5) + 1, _MEMORY)
+                self._weight[at] = min(self._weight.get(at, 2) + 1, _MEMORY)
                 self._wrong[at] += ((at <= last_wrong) - wrong) / self._weight[at]
             elif at in self._weight:  # Old evidence fades, so that this depth gets another try.
-                self._wrong[at] += (min(self._prior[at], deeper + 0.1) - wrong) / (1.5 * _MEMORY)
+                tokens = 8 if first_right < depth else 1.5 * _MEMORY  # Sooner if a draft was right.
+                self._wrong[at] += (min(self._prior[at], deeper + 0.1) - wrong) / tokens
                 self._weight[at] = max(self._weight[at] * 0.9, 2)
             else:  # Never tried, so it is taken to be a little worse than the next depth.
                 self._wrong[at] += (min(self._prior[at], deeper + 0.1) - wrong) / 3
