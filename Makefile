@@ -23,7 +23,7 @@ demo: build
 # Every run behind docs/studies.md but ALBERT's, which needs its data.
 studies: build
 	for seed in 0 1 2; do \
-	  for objective in ouro ouro-gate act pondernet reinforce progressive; do \
+	  for objective in ouro ouro-gate act pondernet reinforce progressive trm trm-every-round; do \
 	    $(PYTHON) -m examples.study --objective $$objective --seed $$seed || exit; \
 	  done; \
 	  $(PYTHON) -m examples.study --task unique-set --seed $$seed || exit; \

@@ -6,7 +6,7 @@ from matplotlib.figure import Figure
 
 from benchmarks import results, tables
 from benchmarks.results import Row
-from benchmarks.selection import LARGE, SMALL
+from benchmarks.selection import AVX2, LARGE, QUANTIZED, SMALL
 
 
 def stored(suite: str, job: str, setup: str = "cpu") -> tuple[Row, str]:
@@ -23,40 +23,41 @@ def training(mode: str = "compiled") -> tuple[Row, str]:
     return stored("training", f"step | {mode}")
 
 
-def decoding() -> tuple[Row, str]:
-    return stored("decoder", "one sequence | float32, greedy")
+def decoding(job: str = QUANTIZED[0]) -> tuple[Row, str]:
+    return stored("llama_cpp", f"a token of one sequence | {job}", AVX2)
 
 
 def sentences() -> str:
     (halt, halt_machine), (huge, huge_machine) = kernel(), kernel("cpu-huge-pages")
     small, _ = stored("halting", f"halt | {SMALL}")
     (step, step_machine), (eager, _) = training(), training("eager")
-    tokens, tokens_machine = decoding()
-    overlap = tokens.seconds("speculate=False") / tokens.seconds("fastexit")
+    (half, tokens_machine), (int8, _), (beside_4_bits, _) = map(decoding, QUANTIZED)
     memory = step.contenders["fastexit"]["peak_bytes"] / step.contenders["plain"]["peak_bytes"]
     return (
+        "- **Decoding** one sampled sequence in bfloat16 is"
+        f" **{half.speed_up:.1f} times as fast as llama.cpp**. With int8 weights the factor is"
+        f" {int8.speed_up:.1f} over its Q8_0, and {beside_4_bits.speed_up:.1f} over its 4-bit"
+        f" Q4_K_M ({tokens_machine}). Speculative decoding takes"
+        f" {half.contenders['fastexit']['passes_a_token']:.2f} passes through the layers a token in"
+        " place of 4, and changes no token. The model is a small trained one, padded with zeros to"
+        " Ouro-1.4B's layer shape, which says nothing of how often the released Ouro drafts"
+        " right.\n"
         f"- **The kernel:** that call is **{small.speed_up:.1f} times as fast** as the best of"
         " eager PyTorch and `torch.compile`. On 16 million gates the factor is"
         f" {halt.speed_up:.1f}, or {huge.speed_up:.1f} if torch uses Linux's huge memory pages too"
         f" ({'; '.join(dict.fromkeys([halt_machine, huge_machine]))}).\n"
         f"- **A training step** of a looped language model takes **{memory:.0%} of the memory** of"
         f" plain PyTorch and is {step.speed_up:.2f} times as fast when both are compiled, or"
-        f" {eager.speed_up:.2f} times when neither is ({step_machine}).\n"
-        "- **Decoding** one sequence in float32 gives the same tokens"
-        f" **{tokens.seconds('plain loop') / tokens.seconds('fastexit'):.1f} times as fast** as a"
-        f" plain loop ({tokens_machine}). Overlapping the rounds gives a factor of {overlap:.1f},"
-        f" at {tables.cells(tokens)['passes a token']} passes through the layers a token in place"
-        " of 4, and a faster matrix product gives the rest. The model is a small trained one,"
-        " padded with zeros to Ouro-1.4B's layer shape."
+        f" {eager.speed_up:.2f} times when neither is ({step_machine})."
     )
 
 
 def draw(path: Path) -> None:
     halt, _ = kernel()
     panels = {
-        "halt, 16 million gates": (kernel(), halt.best_peer, "best peer"),
+        "halt, 16 million gates": (kernel(), halt.best_peer, "best baseline"),
         "training step, compiled": (training(), "plain", "plain"),
-        "decoding, padded small model": (decoding(), "plain loop", "plain loop"),
+        "a token, padded small model": (decoding(), "llama.cpp BF16", "llama.cpp"),
     }
     figure = Figure(figsize=(9, 1.7), layout="constrained")
     for axes, (title, ((row, machine), peer, label)) in zip(

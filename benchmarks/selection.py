@@ -35,7 +35,9 @@ class Pick:
 
 
 SMALL, LARGE = "[8, 4096, 4], float32, rounds last", "[1024, 4096, 4], float32, rounds last"
-TIMES = ("job", "fastexit", "best peer", "speed-up", "over the floor")
+AVX2 = "cpu-avx2"
+QUANTIZED = "bfloat16 beside BF16", "int8 beside Q8_0", "int8 beside Q4_K_M"
+TIMES = ("job", "fastexit", "best baseline", "speed-up", "over the roofline")
 
 # By the name that a page uses: the columns, and the jobs.
 TABLES = {
@@ -52,16 +54,16 @@ TABLES = {
     "other ops": (
         TIMES,
         [
-            Pick("states", "forward", ("mix_states, 4096 rows, list, half zero",)),
-            Pick("states", "forward and backward", label="both passes"),
+            Pick("states", "forward", setup=AVX2),
+            Pick("states", "forward and backward", label="both passes", setup=AVX2),
             Pick("signals", "readout_signals", ("[512, 49152], with KL",)),
             Pick("signals", "state_change"),
             Pick("evaluation", "sweep"),
-            Pick("evaluation", "live round"),
+            Pick("evaluation", "live round", setup=AVX2),
         ],
     ),
     "training": (
-        (*TIMES, "peak memory", "leanest peer"),
+        (*TIMES, "peak memory", "leanest baseline"),
         [
             Pick("training", "step", ("eager", "compiled")),
             Pick(
@@ -70,27 +72,63 @@ TABLES = {
                 ("loss, 2,048 tokens, float32", "readout, 2,048 tokens, float32"),
                 "fused head",
             ),
+            Pick("head", "speed", ("loss, 384 tokens, bfloat16",), "fused head", AVX2),
         ],
     ),
-    "decoding": (
-        ("job", "tokens a second", "passes a token", "over plain loop", "over speculate=False"),
+    "llama.cpp": (
+        TIMES[:-1],
+        [
+            Pick("llama_cpp", "a token of one sequence", QUANTIZED, "a token", AVX2),
+            Pick("llama_cpp", "a prompt of 512 tokens", QUANTIZED, "512 of prompt", AVX2),
+            Pick("llama_cpp", "a token for each of 16 sequences", QUANTIZED, "16 sequences", AVX2),
+        ],
+    ),
+    "a pass": (
+        ("job", "fastexit", "over the roofline"),
         [
             Pick(
-                "decoder",
-                "one sequence",
-                ("float32, greedy", "float32, sampled", "bfloat16, greedy"),
-            ),
-            Pick("decoder", "batches", ("batch 4, greedy", "batch 16, greedy", "batch 64, greedy")),
+                "llama_cpp",
+                "a pass",
+                (
+                    *(
+                        f"{x}, {n}"
+                        for x in ("bfloat16", "int8")
+                        for n in ("1 row", "4 rows", "8 rows")
+                    ),
+                    "bfloat16, 1 row, 2,000 tokens of context",
+                ),
+                setup=AVX2,
+            )
         ],
     ),
-    "decoding costs": (
-        TIMES,
+    "speculation": (
+        ("job", "tokens a second", "passes a token", "over speculate=False", "over plain loop"),
         [
-            Pick("decoder", "always overlapping", ("batch 8",)),
-            Pick("decoder", "wrong guesses", setup="cpu-avx2"),
-            Pick("decoder", "a pass", ("float32, one token", "float32, full pipeline")),
-            Pick("decoder", "early exit", ('batch 1, prefill="full"', 'batch 64, prefill="full"')),
+            Pick(
+                "decoder", "batches", tuple(f"batch {n}" for n in (1, 4, 16, 64)), "float32", AVX2
+            ),
+            Pick("decoder", "deep loop", setup=AVX2),
         ],
+    ),
+    "copies": (
+        ("job", "tokens a second", "passes a token", "over transformers", "over its prompt lookup"),
+        [Pick("decoder", "SmolLM2", ("editing", "a story"), setup=AVX2)],
+    ),
+    "engine": (
+        TIMES[:-1],
+        [
+            Pick("llama_cpp", "every draft wrong", setup=AVX2),
+            Pick("decoder", "own model", ("float32", "bfloat16"), setup=AVX2),
+            Pick("decoder", "serving", setup=AVX2),
+        ],
+    ),
+    "growth": (
+        ("job", "time", "memory"),
+        [Pick("decoder", "ten times", ("the requests", "the prompt", "the output"), setup=AVX2)],
+    ),
+    "int8": (
+        ("job", "loss", "added", "same first choice"),
+        [Pick("int8", "SmolLM2's loss", ("float32", "int8, our matmul"), setup=AVX2)],
     ),
     "loop": (
         ("job", "speed-up", "ideal", "plain PyTorch", "steps alone", "streamed"),
@@ -99,8 +137,9 @@ TABLES = {
                 "runtime",
                 "small study",
                 ("48 rows, batch 1", "1024 rows, batch 1024", "1024 rows, each at its best batch"),
+                setup=AVX2,
             ),
-            Pick("runtime", "long rounds", ("1 x batch 32, 64 tokens of 256",)),
+            Pick("runtime", "long rounds", ("1 x batch 32, 64 tokens of 256",), setup=AVX2),
         ],
     ),
 }

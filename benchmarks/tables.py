@@ -73,15 +73,15 @@ def cells(row: Row) -> dict[str, str]:
         return early_exit_cells(row)
     found = {"job": row.name, "fastexit": duration(row.seconds("fastexit"))}
     if row.peers:
-        found["best peer"] = f"{duration(row.seconds(row.best_peer))} ({row.best_peer})"
+        found["best baseline"] = f"{duration(row.seconds(row.best_peer))} ({row.best_peer})"
         found["speed-up"] = f"{row.speed_up:.2f}x"
     for floor in row.contenders.keys() & FLOORS:
-        found["over the floor"] = f"{row.seconds('fastexit') / row.seconds(floor):.2f}x"
+        found["over the roofline"] = f"{row.seconds('fastexit') / row.seconds(floor):.2f}x"
     if "peak_bytes" in row.contenders["fastexit"]:
         found["peak memory"] = size(row.contenders["fastexit"]["peak_bytes"])
         if row.peers:
             least = min(row.contenders[peer]["peak_bytes"] for peer in row.peers)
-            found["leanest peer"] = size(least)
+            found["leanest baseline"] = size(least)
     return found
 
 

@@ -25,6 +25,7 @@ LAYERS = [
     {"looped"},
     {"engine"},
     {"models"},
+    {"integrations"},
 ]
 NATIVE_INCLUDES = {"api": {"api"}, "math": {"api", "math"}}
 NATIVE_INCLUDES |= {name: {"api", "math", name} for name in ("cpu", "cuda")}

@@ -74,7 +74,8 @@ class Study:
     def __init__(self, options: argparse.Namespace) -> None:
         self.options, self.folder, parts = options, options.output, split(options)
         solved = options.solved and read_questions(options.solved)
-        tokenizer = AutoTokenizer.from_pretrained(options.tokenizer or options.model)
+        source = options.tokenizer or options.model
+        tokenizer = AutoTokenizer.from_pretrained(source, trust_remote_code=False)
         self.encoded = {name: encode(part, tokenizer, solved) for name, part in parts.items()}
         self.subjects = [question.subject for question in parts["test"]]
         self.model = load_model(options)
@@ -134,6 +135,22 @@ class Study:
         (self.folder / f"{name}.json").write_text(json.dumps(results, indent=1) + "\n")
 
 
+def claim_folder(options: argparse.Namespace) -> None:
+    """Some of the stages may take up an earlier run's files only if it had the same settings."""
+    free = ("output", "stages", "timed", "device")
+    settings = {name: str(value) for name, value in vars(options).items() if name not in free}
+    path = options.output / "settings.json"
+    if path.exists() and set(options.stages) != set(STAGES):
+        before = json.loads(path.read_text())
+        if changed := [name for name in settings if before.get(name) != settings[name]]:
+            raise ValueError(
+                f"{options.output} holds a run with another {changed[0]}: run every stage, or give "
+                "another --output"
+            )
+    options.output.mkdir(parents=True, exist_ok=True)
+    path.write_text(json.dumps(settings, indent=1) + "\n")
+
+
 def count(text: str) -> int:
     if int(text) < 1:
         raise argparse.ArgumentTypeError(f"must be at least 1, got {text}")
@@ -169,9 +186,9 @@ def main(arguments: list[str] | None = None) -> None:
     torch.manual_seed(options.seed)
     try:
         study = Study(options)
+        claim_folder(options)
     except (OSError, ValueError) as error:
         parser.exit(2, f"{parser.prog}: error: {error}\n")
-    options.output.mkdir(parents=True, exist_ok=True)
     for stage in sorted(set(options.stages), key=STAGES.index):
         torch.manual_seed(options.seed)  # A stage gives the same result alone as after the others.
         getattr(study, stage)()

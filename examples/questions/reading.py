@@ -1,7 +1,7 @@
 """Reads multiple-choice questions from a JSONL file.
 
 Each line is an object with a "question", a list of "choices", an "answer" and perhaps a "subject".
-The answer is an index from 0, or a letter. ARC's own form, with labelled choices and an
+The answer is an index from 0, or a letter. The hub's form of ARC, with labelled choices and an
 "answerKey", reads too.
 """
 
@@ -74,7 +74,7 @@ def _as_text(name: str, value: object) -> str:
     """A spreadsheet or a data frame turns a choice such as "4" into a number."""
     if type(value) not in (str, int, Decimal) or not str(value).strip():
         raise ValueError(f"{name} must be text that is not empty, got {value!r:.60}")
-    return str(value).strip()
+    return f"{value:f}" if type(value) is Decimal else str(value).strip()
 
 
 def _as_question(record: object) -> Question:
@@ -89,6 +89,8 @@ def _as_question(record: object) -> Question:
     if labels is not None and (not isinstance(labels, list) or len(labels) != len(choices)):
         raise ValueError(f'"label" must have one entry for each choice, got {labels!r:.60}')
     texts = tuple(_as_text("each choice", choice) for choice in choices)
+    if labels is not None and type(record.get("answer")) in (int, Decimal):
+        raise ValueError('a number as "answer" could be an index or a label: use "answerKey"')
     answer = _find_answer(record.get("answer", record.get("answerkey")), texts, labels)
     subject = record.get("subject")
     subject = "" if subject in (None, "") else _as_text('"subject"', subject)
@@ -100,6 +102,8 @@ def _find_answer(given: Any, choices: tuple[str, ...], labels: list[Any] | None)
         return int(given)
     names = [str(label).strip().upper() for label in labels or ascii_uppercase[: len(choices)]]
     if names.count(name := str(given).strip().upper()) == 1:
+        if labels is None and name in choices and choices.index(name) != names.index(name):
+            raise ValueError(f'"answer" {name} is both a letter and another choice: give its index')
         return names.index(name)
     # A "2" in quotes could count from 0, count from 1, or be the text of a choice.
     index = "" if labels else f"a number from 0 to {len(choices) - 1} without quotes, or "

@@ -131,3 +131,29 @@ def test_every_stage(study, tmp_path, capsys, form):
     recorded = fx.Recording.load(tmp_path / "run/test.safetensors").loss
     study.main([*given, "--stages", "record"])
     assert fx.Recording.load(tmp_path / "run/test.safetensors").loss.equal(recorded)
+
+
+@pytest.mark.parametrize(
+    "record",
+    [
+        {"choices": {"text": ["w", "x", "y"], "label": ["1", "2", "3"]}, "answer": 2},
+        {"choices": ["O", "A", "B"], "answer": "A"},
+    ],
+)
+def test_an_answer_with_two_readings_is_refused(tmp_path, record):
+    (path := tmp_path / "questions.jsonl").write_text(json.dumps({"question": "?", **record}))
+    with pytest.raises(ValueError, match=r"line 1: .*answer"):
+        read_questions(path)
+
+
+def test_some_stages_refuse_the_files_of_other_settings(tmp_path):
+    from examples.questions import __main__ as study
+
+    def claim(*more):
+        given = ["model", "file", "--output", str(tmp_path), *more]
+        study.claim_folder(study.make_parser().parse_args(given))
+
+    claim()
+    claim("--stages", "time", "--timed", "3")
+    with pytest.raises(ValueError, match="another seed"):
+        claim("--stages", "test", "--seed", "1")

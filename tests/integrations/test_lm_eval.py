@@ -136,7 +136,7 @@ def test_a_stop_text_ends_the_work():
     lm = LoopedLM(model, tokenizer)
     (whole,) = lm.generate_until(ask(("a fish", {"max_gen_toks": 40})))
     stop, passes = whole[3:6], lm._engine.passes
-    settings = {"max_gen_toks": 40, "until": stop}
+    settings = {"max_gen_toks": 40, "until": stop, "num_beams": 1, "top_p": 0.9, "top_k": None}
     assert lm.generate_until(ask(("a fish", settings))) == [whole.partition(stop)[0]]
     assert lm._engine.passes - passes < passes / 2
 

@@ -58,3 +58,10 @@ def test_it_trains_the_gate_on_one_round_where_the_others_point_to_it():
 def test_bad_arguments(change, error, message):
     with pytest.raises(error, match=message):
         halt_loss(**{"is_right": torch.ones(2), "logits": torch.ones(2)} | change)
+
+
+def test_a_probability_that_has_rounded_to_one():
+    logits = torch.tensor([7.0, 0.0], dtype=torch.bfloat16, requires_grad=True)
+    loss = halt_loss(torch.tensor([False, True]), probs=logits.sigmoid())
+    loss.backward()
+    assert 3 < loss < 100 and logits.grad.tolist() == [0, -0.25]

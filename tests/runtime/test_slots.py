@@ -174,3 +174,17 @@ def start_without_a_batch(rank):
 
 def test_a_rank_without_any_batch_is_named_on_every_rank():
     assert all("rank 0 of the group" in text for text in run_on_ranks(start_without_a_batch))
+
+
+def test_a_data_loader_serves_every_epoch_and_an_iterator_one():
+    loader = torch.utils.data.DataLoader(torch.utils.data.TensorDataset(*torch.ones(2, 5)), 3)
+
+    def epoch(slots):
+        return sum(int(slots.advance((x, y), logits=x).sum()) for (x, y), _ in slots)
+
+    slots, once = (fx.TrainingSlots(x, 2, exploration=0) for x in (loader, iter(loader)))
+    assert [epoch(slots), epoch(slots), epoch(once)] == [5, 5, 5]
+    with pytest.raises(RuntimeError, match="is used up"):
+        epoch(once)
+    with pytest.raises(TypeError, match="iterable of batches"):
+        fx.TrainingSlots((torch.ones(6, 2), torch.ones(6, 2)), 2)

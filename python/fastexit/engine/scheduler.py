@@ -230,6 +230,7 @@ class Engine:
             if self._have_weights_changed():
                 self._prefixes.clear()
                 self._runner.forget_dtypes()
+                self._matmuls = few_row_matmuls(cast(nn.Module, self._model))
             self._runner.follow_model()
         # Prompts that no pass has room for yet wait outside, where they cost no time.
         unread = sum(map(_unread, self._active)) if self._waiting else 0

@@ -22,6 +22,8 @@ from fastexit.models.base import LoopedModel
 from fastexit.models.choices import score_continuations
 
 _DEFAULT_LENGTH, _DEFAULT_NEW_TOKENS = 2048, 256  # Those of the harness's own HFLM.
+# Settings that change nothing. The last two are how transformers and vLLM say "no cut".
+_NEUTRAL = ("num_beams", 1), ("repetition_penalty", 1), ("top_k", 0), ("top_k", -1)
 _SAMPLING = ("temperature", "top_k", "top_p")
 
 
@@ -155,12 +157,13 @@ class LoopedLM(TemplateLM):  # type: ignore[misc]
         until = handle_stop_sequences(options.pop("until"), self.tokenizer.eos_token)
         new = options.pop("max_gen_toks")
         options.pop("do_sample")  # The temperature now says it.
+        options = {k: x for k, x in options.items() if x is not None and (k, x) not in _NEUTRAL}
         if unknown := sorted(options.keys() - _SAMPLING):
             raise ValueError(f"LoopedLM does not support the generation setting {unknown[0]!r}")
         if new >= self.max_length:
             raise ValueError(f"max_gen_toks must be below max_length, {self.max_length}, got {new}")
-        if options.get("top_k") in (0, -1):  # How transformers and vLLM say "no cut".
-            del options["top_k"]
+        if not options.get("temperature"):  # Greedy decoding, which no cut changes.
+            options = {}
         ids = (self.tok_encode(context) or [self.prefix_token_id])[new - self.max_length :]
         criterion = self._stops_at([text for text in until if text], len(ids))
         return self._engine.add(ids, new, stopping_criteria=criterion, **options), until

@@ -2,6 +2,7 @@
 
 from typing import Any
 
+import torch
 from torch import Tensor
 from torch.nn import functional
 
@@ -33,7 +34,9 @@ def _cross_entropies(*args: Any) -> list[Tensor]:
     values, is_right = values.squeeze(-1), is_right.bool()
     if gate.logits:
         return masked_rows(-functional.logsigmoid(values.where(is_right, -values)), mask, summed)
-    return masked_rows(-values.where(is_right, 1 - values).log(), mask, summed)
+    # A sigmoid rounds to exactly 1, and one confident wrong row would turn the weights to NaN.
+    chance = values.where(is_right, 1 - values).clamp(min=torch.finfo(values.dtype).tiny)
+    return masked_rows(-chance.log(), mask, summed)
 
 
 def halt_loss(

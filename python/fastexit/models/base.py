@@ -283,7 +283,8 @@ class LoopedModel(TrainerSupport):
     ) -> Chosen:
         """Answers questions, and runs each only until `policy` exits. Default: the last round.
 
-        The policy sees the signals of `record_choices`, so it exits where it does on a recording.
+        The policy sees the signals of `record_choices`, so it exits where it does on a recording,
+        unless the model draws from `ctx.rand`.
         """
         return choose(
             self, resolve_loop(self, policy, None, max_rounds), prompts, choices, progress

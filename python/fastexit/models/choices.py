@@ -19,7 +19,7 @@ from fastexit.looped.loop import Loop
 from fastexit.looped.observer import READOUT_SIGNALS, STATE_SIGNALS, Observer
 from fastexit.looped.prefix_tree import PrefixTree, shared_length
 from fastexit.looped.rules import RULES
-from fastexit.looped.stages import Model, State, like_state, tensors_of
+from fastexit.looped.stages import Model, State, in_eval_mode, like_state, tensors_of
 from fastexit.looped.unroll import Unroll
 from fastexit.models.head import read_out
 from fastexit.models.trajectory import Unrolling
@@ -127,15 +127,8 @@ def _scoring(model: Any) -> Iterator[None]:
         raise TypeError(
             "questions cannot be scored with sharded weights: save the model, and load it whole"
         )
-    modes = {module: module.training for module in model.modules()}
-    try:
-        for module in modes:
-            module.training = False
-        with without_gradients():
-            yield
-    finally:
-        for module, was_training in modes.items():
-            module.training = was_training
+    with in_eval_mode(model.modules()), without_gradients():
+        yield
 
 
 class _Packed:

@@ -182,6 +182,9 @@ class HuginnConfig(Config):
                 found[name] = given[present[0]]
             elif name in _REQUIRED.split() or (name == "rope_theta" and variant != "huginn"):
                 raise ValueError(f"{keys[0]} is missing")
+        base = found.get("rope_theta", 50000)
+        if (other := given.get("rope_parameters", {}).get("rope_theta", base)) != base:
+            raise ValueError(f"rope_parameters has rope_theta={other}, and rope_base is {base}")
         if not isinstance(values := given.get("init_values", {}), dict):
             raise TypeError(f"init_values must be a dict, got {values!r:.80}")
         found |= {"embed_scale": values.get("embed_scale"), "start_std": values.get("std")}

@@ -52,7 +52,12 @@ class TrainingSlots:
         *,
         group: "dist.ProcessGroup | None" = None,
     ) -> None:
-        if isinstance(examples, (Tensor, dict)) or not isinstance(examples, Iterable):
+        is_one_batch = type(examples) is tuple and all(isinstance(x, Tensor) for x in examples)
+        if (
+            is_one_batch
+            or isinstance(examples, (Tensor, dict))
+            or not isinstance(examples, Iterable)
+        ):
             raise TypeError(
                 "examples must be an iterable of batches, such as [batch] or a DataLoader, "
                 f"got a {type(examples).__name__}"
@@ -70,12 +75,17 @@ class TrainingSlots:
         self._reader: _Reader | None = None  # None between two passes over the examples.
         self._rows: list[Tensor] = []
         self._depths: list[int] = []  # How many rounds each row has run.
-        self._awaits_advance = False
+        self._awaits_advance = self._has_ended = False
 
     def __iter__(self) -> Iterator[tuple[Any, Tensor]]:
         is_distributed = dist.is_available() and dist.is_initialized()
         group = self._group or (dist.group.WORLD if is_distributed else None)
         if self._reader is None:
+            if self._has_ended and isinstance(self._examples, Iterator):
+                raise RuntimeError(
+                    "examples is an iterator, and is used up. For several epochs, give a list or a "
+                    "DataLoader"
+                )
             reader = _Reader(iter(self._examples))
             pieces = reader.take(self._batch_size)
             if not _all_have_examples(bool(pieces), group):
@@ -91,7 +101,7 @@ class TrainingSlots:
                     "call slots.advance(new_rows, logits=halt_logits) once in each step of the "
                     "loop: the last step did not"
                 )
-        self._reader, self._rows = None, []
+        self._reader, self._rows, self._has_ended = None, [], True
 
     def advance(
         self, new_rows: Any, *, probs: Tensor | None = None, logits: Tensor | None = None
@@ -125,7 +135,7 @@ class TrainingSlots:
 
     def _checked(self, new_rows: Any) -> list[Tensor]:
         assert self._reader is not None
-        rows = [x.detach() for x in self._reader.layout.tensors(new_rows)]
+        rows = [x.detach() for x in self._reader.layout.tensors(_as_tuple(new_rows))]
         check_rows("new_rows", rows, len(self._depths), self._rows[0].device)
         # Under autocast a round may return a narrower float, which widens without loss.
         for position, (new, old) in enumerate(zip(rows, self._rows, strict=True)):
@@ -157,6 +167,11 @@ class TrainingSlots:
         self._rows, self._depths = rows, depths
 
 
+def _as_tuple(batch: Any) -> Any:
+    """A DataLoader gives a list where a training loop writes a tuple."""
+    return tuple(batch) if type(batch) is list else batch
+
+
 class _Reader:
     """Hands out the rows of batches of any size, and reads no further than it must."""
 
@@ -178,7 +193,7 @@ class _Reader:
 
     def _read(self) -> bool:
         name = "each batch of examples"
-        for batch in self._batches:
+        for batch in map(_as_tuple, self._batches):
             if not self._left:
                 self.layout = Layout("each batch of examples, and new_rows,", batch)
             tensors = self.layout.tensors(batch)
