@@ -118,9 +118,12 @@ TABLES = {
         TIMES[:-1],
         [
             Pick("llama_cpp", "every draft wrong", setup=AVX2),
-            Pick("decoder", "own model", ("float32", "bfloat16"), setup=AVX2),
             Pick("decoder", "serving", setup=AVX2),
         ],
+    ),
+    "own model": (
+        ("job", "tokens a second", "over LoopedDecoder"),
+        [Pick("decoder", "own model", ("float32", "bfloat16"), setup=AVX2)],
     ),
     "growth": (
         ("job", "time", "memory"),

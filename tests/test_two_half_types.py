@@ -20,7 +20,10 @@ def test_the_decoder(device, own, other, rule):
     options = {"attention_mask": mask, "policy": policies.CdfThreshold(0.6), "cache_rule": rule}
     with torch.autocast(device, other):
         found = model(ids, **options)
-        made = [model.generate(ids, 4, prefill=how, **options) for how in ("full", "policy")]
+        made = [
+            model.generate(ids, 4, prefill=how, eos_token_id=[], **options)
+            for how in ("full", "policy")
+        ]
     first = tiny_model(device)(ids, **options).logits[:, :, 0]
     assert (found.states.dtype, found.logits.dtype) == (own, other)
     assert (found.logits[:, :, 0] - first).norm() < 0.05 * first.norm()

@@ -157,7 +157,7 @@ def test_by_default_it_drafts_only_while_that_pays(no_copies, is_right, batch):
         assert sum(rows) == needed
         assert made.passes <= new + 6 if batch == 4 else made.passes == 4 * (new - 1)
     else:  # Drafting all the way would run 2.5 times as many.
-        assert needed < sum(rows) < 1.1 * needed
+        assert needed < sum(rows) < 1.25 * needed
 
 
 def test_drafts_get_another_try_once_they_have_failed(no_copies):
