@@ -21,7 +21,7 @@ class Rule(NamedTuple):
         return self.stores_every_round and not self.runs_every_round
 
 
-RULES = {
+RULES: dict[str, Rule] = {
     rule.name: rule
     for rule in (
         Rule("full", runs_every_round=True),

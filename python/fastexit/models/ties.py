@@ -34,5 +34,5 @@ def _after_load(model: nn.Module, _: object) -> None:
 
 def keep_through_loading(model: nn.Module) -> None:
     """`load_state_dict(assign=True)` gives each owner a parameter of its own."""
-    model.register_load_state_dict_pre_hook(_before_load)  # type: ignore[no-untyped-call]
-    model.register_load_state_dict_post_hook(_after_load)  # type: ignore[no-untyped-call]
+    model.register_load_state_dict_pre_hook(_before_load)
+    model.register_load_state_dict_post_hook(_after_load)
