@@ -191,7 +191,8 @@ def run_head_objective(
     gates = _gates_of(head, probs, logits, dim)
     mask = parse_mask(mask, gates._replace(validate=exits["validate"]))
     counted = targets.counted if mask is None else targets.counted & mask
-    given = {gates.name: torch.where(counted[..., None], gates.values, 0), **exits}
+    name = "logits" if gates.logits else "probs"  # torch 2.10 cannot trace `gates.name` as a key.
+    given = {name: torch.where(counted[..., None], gates.values, 0), **exits}
     no_losses = torch.zeros_like(gates.values, dtype=result_dtype(head.dtype))
     rest = route.expected_loss(no_losses, mask=counted, reduction=reduction, **given, **terms)
     mass = route.exit_mass(**given).to(no_losses.dtype)

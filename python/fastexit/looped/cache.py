@@ -7,8 +7,8 @@ the table, and copies no keys.
 
 from array import array
 from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
 from itertools import chain, groupby
-from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -200,7 +200,8 @@ def _grown(size: int, needed: int) -> int:
     return size if needed <= size else max(needed, size + size // 2)
 
 
-class Plan(NamedTuple):
+@dataclass
+class Plan:
     """One call's tokens against a cache. It reads no value, so it can be compiled or captured."""
 
     cache: PagedCache
@@ -265,7 +266,8 @@ class PromptPlan:
         for pool, new in ((keys, key), (values, value)):
             pool.index_copy_(0, plan.slots[self._writers], _rows(new, self._writers))
         if len(self._single):
-            own = Plan(plan.cache, plan.table, *(x[self._single] for x in plan[2:]))
+            places = plan.slots, plan.lines, plan.positions
+            own = Plan(plan.cache, plan.table, *(x[self._single] for x in places))
             q, k, v = (x[self._single] for x in heads)
             parts.append(own(layer, q, k, v, scale, window))
         if len(self._whole):

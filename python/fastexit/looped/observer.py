@@ -56,7 +56,7 @@ class Observer:
             change = state_change(looped.flatten(1), previous.flatten(1).to(looped.dtype))
             found.update(_fields(change, STATE_SIGNALS))
         if is_first is not False:
-            for name in sorted(NEED_PREVIOUS_ROUND & found.keys()):
+            for name in [name for name in found if name in NEED_PREVIOUS_ROUND]:
                 mask = looped.new_ones((), dtype=torch.bool) if is_first is True else is_first
                 found[name] = found[name].masked_fill(mask, torch.nan)
         return Signals(**found, **own)
