@@ -15,8 +15,8 @@ def stored(suite: str, job: str, setup: str = "cpu") -> tuple[Row, str]:
     return results.row_of(found, job), found["hardware"]
 
 
-def kernel(setup: str = "cpu") -> tuple[Row, str]:
-    return stored("halting", f"halt | {LARGE}", setup)
+def kernel(job: str = LARGE) -> tuple[Row, str]:
+    return stored("halting", f"halt | {job}", AVX2)
 
 
 def training(mode: str = "compiled") -> tuple[Row, str]:
@@ -28,8 +28,7 @@ def decoding(job: str = QUANTIZED[0]) -> tuple[Row, str]:
 
 
 def sentences() -> str:
-    (halt, halt_machine), (huge, huge_machine) = kernel(), kernel("cpu-huge-pages")
-    small, _ = stored("halting", f"halt | {SMALL}")
+    (halt, halt_machine), (small, _) = kernel(), kernel(SMALL)
     (step, step_machine), (eager, _) = training(), training("eager")
     (half, tokens_machine), (int8, _), (beside_4_bits, _) = map(decoding, QUANTIZED)
     memory = step.contenders["fastexit"]["peak_bytes"] / step.contenders["plain"]["peak_bytes"]
@@ -44,8 +43,7 @@ def sentences() -> str:
         " right.\n"
         f"- **The kernel:** that call is **{small.speed_up:.1f} times as fast** as the best of"
         " eager PyTorch and `torch.compile`. On 16 million gates the factor is"
-        f" {halt.speed_up:.1f}, or {huge.speed_up:.1f} if torch uses Linux's huge memory pages too"
-        f" ({'; '.join(dict.fromkeys([halt_machine, huge_machine]))}).\n"
+        f" {halt.speed_up:.1f} ({halt_machine}).\n"
         f"- **A training step** of a looped language model takes **{memory:.0%} of the memory** of"
         f" plain PyTorch and is {step.speed_up:.2f} times as fast when both are compiled, or"
         f" {eager.speed_up:.2f} times when neither is ({step_machine})."

@@ -35,6 +35,7 @@ class Pick:
 
 
 SMALL, LARGE = "[8, 4096, 4], float32, rounds last", "[1024, 4096, 4], float32, rounds last"
+MEDIUM = "[64, 4096, 4], float32, rounds last"
 AVX2 = "cpu-avx2"
 QUANTIZED = "bfloat16 beside BF16", "int8 beside Q8_0", "int8 beside Q4_K_M"
 TIMES = ("job", "fastexit", "best baseline", "speed-up", "over the roofline")
@@ -44,10 +45,14 @@ TABLES = {
     "gates": (
         TIMES,
         [
-            Pick("halting", "halt", ("[64, 1, 4], float32, rounds last", SMALL, LARGE)),
+            Pick("halting", "halt", (SMALL, MEDIUM, LARGE), setup=AVX2),
+            Pick("halting", "halt", (MEDIUM,), "halt, default allocator", f"{AVX2}-default-malloc"),
+            Pick("halting", "halt", ("[64, 1, 4], float32, rounds last",), "halt, Zen 5"),
             Pick("halting", "halt", (LARGE,), "halt, huge pages", "cpu-huge-pages"),
             Pick("halting", "halt, forward and backward", (LARGE,), "halt, both passes"),
-            Pick("halting", "threshold_exit", ("[2048, 4096, 4], bfloat16, rounds last",)),
+            Pick(
+                "halting", "threshold_exit", ("[2048, 4096, 4], bfloat16, rounds last",), setup=AVX2
+            ),
             Pick("losses", "expected_loss", ("[1024, 4096, 4], float32 gates",)),
         ],
     ),
@@ -56,7 +61,7 @@ TABLES = {
         [
             Pick("states", "forward", setup=AVX2),
             Pick("states", "forward and backward", label="both passes", setup=AVX2),
-            Pick("signals", "readout_signals", ("[512, 49152], with KL",)),
+            Pick("signals", "readout_signals", ("[512, 49152], with KL",), setup=AVX2),
             Pick("signals", "state_change"),
             Pick("evaluation", "sweep"),
             Pick("evaluation", "live round", setup=AVX2),
