@@ -9,7 +9,7 @@ import tempfile
 from pathlib import Path
 
 from benchmarks import results, tables
-from benchmarks.floor import ALWAYS_FRESH_BYTES
+from benchmarks.roofline import ALWAYS_FRESH_BYTES
 
 FOLDER = Path(__file__).parent
 SUITES = sorted(path.stem.removeprefix("bench_") for path in FOLDER.glob("bench_*.py"))

@@ -13,10 +13,10 @@ import pytest
 import torch
 from torch import nn
 
+from benchmarks.baselines.looping import generate_at_full_depth
 from benchmarks.memory import peak_bytes
 from benchmarks.own_models import PlainLayers, padded_deep_loop
 from benchmarks.padded import OURO_1_4B, held_out_prompts, padded, trained
-from benchmarks.peers.looping import generate_at_full_depth
 from benchmarks.turns import time_in_turns
 
 PROMPT, TEMPERATURE = 16, 0.7
@@ -156,7 +156,7 @@ def test_ten_times_the_job(benchmark, device, grown):
 EDIT = """Copy this text exactly, but change "Monday" to "Friday".
 
 The library opens at nine on Monday and closes at six. Members may borrow up to ten books at a \
-time, and keep each one for three weeks. The reading room on the second floor is for quiet \
+time, and keep each one for three weeks. The reading room on the second roofline is for quiet \
 study. On Monday afternoons, volunteers help visitors with the computers and the printers."""
 
 

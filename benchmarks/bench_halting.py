@@ -8,17 +8,20 @@ import fastexit as fx
 import pytest
 import torch
 
+from benchmarks.baselines import halting as baselines
 from benchmarks.contenders import contenders
-from benchmarks.floor import floor
 from benchmarks.gates import DTYPES, LAYOUTS, job_name, large_rows, make_logits
-from benchmarks.peers import halting as peers
+from benchmarks.roofline import roofline
 
-HALT_PEERS = {"scans": peers.halt_with_scans, "loop": peers.halt_with_loop}
-THRESHOLD_PEERS = {"scans": peers.threshold_with_scans, "loop": peers.threshold_with_loop}
+HALT_BASELINES = {"scans": baselines.halt_with_scans, "loop": baselines.halt_with_loop}
+THRESHOLD_BASELINES = {
+    "scans": baselines.threshold_with_scans,
+    "loop": baselines.threshold_with_loop,
+}
 ROUNDS = (4, 6, 32, 256)
 SIZES = {"decode": ((64, 1), 4), "training": ((8, 4096), 4), "medium": ((64, 4096), 4)}
 SIZES |= {f"large{rounds}": (None, rounds) for rounds in ROUNDS}
-# Every peer is compiled for every job, so only the large forward jobs take all four forms.
+# Every baseline is compiled for every job, so only the large forward jobs take all four forms.
 TWO_FORMS = [("float32", "rounds last"), ("bfloat16", "rounds first")]
 HALT_JOBS = [
     (passes, size, *form)
@@ -31,7 +34,7 @@ DIFFERENTIATED = (1, 3, 5, 7)
 
 
 def halt(logits, dim):
-    h = fx.halt(logits=logits, dim=dim, threshold=peers.THRESHOLD, act_eps=peers.ACT_EPS)
+    h = fx.halt(logits=logits, dim=dim, threshold=baselines.THRESHOLD, act_eps=baselines.ACT_EPS)
     return (
         h.reach, h.mass, h.cdf, h.expected_rounds,
         h.threshold_index, h.act_weights, h.act_index, h.act_remainder,
@@ -39,7 +42,7 @@ def halt(logits, dim):
 
 
 def threshold_exit(logits, dim):
-    return (fx.threshold_exit(logits=logits, dim=dim, threshold=peers.THRESHOLD),)
+    return (fx.threshold_exit(logits=logits, dim=dim, threshold=baselines.THRESHOLD),)
 
 
 def assert_agree(outputs, expected):
@@ -51,7 +54,7 @@ def assert_agree(outputs, expected):
 
 
 def slow_to_compile(request, rounds):
-    return ["loop, compiled"] * (rounds == 256 and not request.config.option.slow_peers)
+    return ["loop, compiled"] * (rounds == 256 and not request.config.option.slow_baselines)
 
 
 def checked_calls(functions, logits, dim):
@@ -72,7 +75,7 @@ def test_halt(request, compare, device, passes, size, dtype, layout):
     rows, rounds = SIZES[size]
     rows = rows or large_rows(2**24, rounds, device)
     logits, dim = make_logits(rows, rounds, dtype, layout, device), LAYOUTS[layout]
-    functions = contenders(halt, HALT_PEERS, slow_to_compile(request, rounds))
+    functions = contenders(halt, HALT_BASELINES, slow_to_compile(request, rounds))
     table, read, written = "halt", logits.nbytes, [x.nbytes for x in halt(logits, dim)]
     if passes == "backward":
         logits = logits.detach().requires_grad_()
@@ -81,7 +84,7 @@ def test_halt(request, compare, device, passes, size, dtype, layout):
         functions = {name: partial(with_backward, f, grads=grads) for name, f in functions.items()}
         table, read = "halt, forward and backward", 2 * read + sum(x.nbytes for x in grads)
         written.append(logits.nbytes)
-    calls = checked_calls(functions, logits, dim) | {"copy": floor(read, written, device)}
+    calls = checked_calls(functions, logits, dim) | {"copy": roofline(read, written, device)}
     compare(job_name(table, rows, rounds, dtype, layout), calls)
 
 
@@ -89,9 +92,9 @@ def test_halt(request, compare, device, passes, size, dtype, layout):
 def test_threshold_exit(request, compare, device, rounds, layout):
     rows = large_rows(2**25, rounds, device)
     logits, dim = make_logits(rows, rounds, "bfloat16", layout, device), LAYOUTS[layout]
-    functions = contenders(threshold_exit, THRESHOLD_PEERS, slow_to_compile(request, rounds))
+    functions = contenders(threshold_exit, THRESHOLD_BASELINES, slow_to_compile(request, rounds))
     calls = checked_calls(functions, logits, dim)
-    calls["copy"] = floor(logits.nbytes, [8 * prod(rows)], device)
+    calls["copy"] = roofline(logits.nbytes, [8 * prod(rows)], device)
     compare(job_name("threshold_exit", rows, rounds, "bfloat16", layout), calls)
 
 

@@ -1,4 +1,4 @@
-"""The fused output head, against its bare matrix products and against plain PyTorch."""
+"""The fused output head, against its bare matmuls and against plain PyTorch."""
 
 from functools import partial
 
@@ -8,10 +8,10 @@ import torch
 from fastexit.ops.build import HAS_BFLOAT16_PRODUCTS
 from fastexit.ops.head_chunks import cross_entropy_in_place, empty_operand
 
+from benchmarks.baselines import head as baselines
+from benchmarks.baselines.losses import ENTROPY_WEIGHT
 from benchmarks.contenders import pick
 from benchmarks.memory import checked_peaks, peak_bytes
-from benchmarks.peers import head as peers
-from benchmarks.peers.losses import ENTROPY_WEIGHT
 from benchmarks.turns import time_in_turns
 
 VOCABULARY, HIDDEN, ROUNDS, TOKENS = 49152, 512, 4, 2048
@@ -47,7 +47,7 @@ def both_passes(forward, states, weight, targets, gates):
     return loss, *torch.autograd.grad(loss, (states, weight, gates))
 
 
-def bare_products(states, weight, rows, backward):
+def bare_matmuls(states, weight, rows, backward):
     """So many rows at a time, into buffers that are already mapped, on huge pages and padded."""
     states, weight = states.detach().flatten(0, 1), weight.detach()
     shapes = (rows, VOCABULARY + 128 // weight.itemsize), (rows, HIDDEN), weight.shape
@@ -65,19 +65,19 @@ def bare_products(states, weight, rows, backward):
     return call
 
 
-def run_job(benchmark, device, job, calls, products):
-    """The floor is the faster of the products made whole and made in chunks."""
+def run_job(benchmark, device, job, calls, matmuls):
+    """The roofline is the faster of the matmuls made whole and made in chunks."""
     peaks = checked_peaks(calls, device, 0.02 if "bfloat16" in job else 1e-4)
     if not benchmark.enabled:
         return
-    rows = len(products.args[0]) * ROUNDS
-    floors = {"whole": products(rows)} | ({"chunks": products(512)} if rows > 512 else {})
-    figures = time_in_turns(benchmark, device, calls | floors, TURNS)
+    rows = len(matmuls.args[0]) * ROUNDS
+    rooflines = {"whole": matmuls(rows)} | ({"chunks": matmuls(512)} if rows > 512 else {})
+    figures = time_in_turns(benchmark, device, calls | rooflines, TURNS)
     for name, peak in peaks.items():
         figures[name]["peak_bytes"] = peak
-    each = {name: figures.pop(name)["seconds"] for name in floors}
+    each = {name: figures.pop(name)["seconds"] for name in rooflines}
     benchmark.extra_info["jobs"] = {
-        job: figures | {"products": {"seconds": min(each.values()), **each}}
+        job: figures | {"matmuls": {"seconds": min(each.values()), **each}}
     }
 
 
@@ -89,25 +89,25 @@ def test_loss(benchmark, device, dtype):
     if is_emulated(dtype, device):  # The fastest bare matmuls, and no baseline: it takes minutes.
         factors = [x.float() for x in factors]
     else:
-        plain = pick("plain, compiled", head_loss, {"plain": peers.head_loss})
+        plain = pick("plain, compiled", head_loss, {"plain": baselines.head_loss})
         calls["plain, compiled"] = partial(both_passes, plain, *job)
         calls["plain, compiled"]()  # So that its peak is not the compiler's.
-    products = partial(bare_products, *factors, backward=True)
-    run_job(benchmark, device, f"speed | loss, {tokens:,} tokens, {dtype}", calls, products)
+    matmuls = partial(bare_matmuls, *factors, backward=True)
+    run_job(benchmark, device, f"speed | loss, {tokens:,} tokens, {dtype}", calls, matmuls)
 
 
 @torch.no_grad()
 def test_readout(benchmark, device):
     job = make_job(TOKENS, "float32", device)[:3]
-    functions = {"fastexit": head_readout, "by round, eager": peers.head_readout}
+    functions = {"fastexit": head_readout, "by round, eager": baselines.head_readout}
     calls = {name: partial(function, *job) for name, function in functions.items()}
-    products = partial(bare_products, *job[:2], backward=False)
-    run_job(benchmark, device, f"speed | readout, {TOKENS:,} tokens, float32", calls, products)
+    matmuls = partial(bare_matmuls, *job[:2], backward=False)
+    run_job(benchmark, device, f"speed | readout, {TOKENS:,} tokens, float32", calls, matmuls)
 
 
 @pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
 def test_kernel(benchmark, device, dtype):
-    """The floor reads and writes the chunk once."""
+    """The roofline reads and writes the chunk once."""
     logits = torch.randn(384, VOCABULARY, device=device).to(getattr(torch, dtype))
     weights, losses = torch.ones(2, len(logits), device=device)
     targets = torch.arange(len(logits), device=device)

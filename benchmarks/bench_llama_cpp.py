@@ -23,7 +23,7 @@ pytest.importorskip("gguf")
 pytest.importorskip("llama_cpp")
 ao = pytest.importorskip("torchao.quantization")
 
-from benchmarks.peers import llama_cpp  # noqa: E402
+from benchmarks.baselines import llama_cpp  # noqa: E402
 
 LAYERS, PROMPT, TEMPERATURE = 6, 16, 0.7
 RIVALS = {"bfloat16": ("BF16",), "int8": ("Q8_0", "Q4_K_M")}

@@ -10,7 +10,7 @@ import torch
 from safetensors.torch import load_model, save_model
 from torch import nn
 
-from benchmarks.peers.looping import compacting_loop, fixed_depth
+from benchmarks.baselines.looping import compacting_loop, fixed_depth
 from benchmarks.turns import time_in_turns
 from examples.study.model import LoopedModel, State
 from examples.study.objectives import OBJECTIVES
@@ -85,9 +85,9 @@ def loops(model, batches, policy, rounds):
 
 def compare(benchmark, device, job, calls, rounds):
     index = torch.cat(calls["fastexit"]())
-    for peer in ("plain PyTorch", "streamed"):
+    for baseline in ("plain PyTorch", "streamed"):
         # A gate within rounding of the threshold may move an exit.
-        assert (torch.cat(calls[peer]()) == index).float().mean() > 0.99
+        assert (torch.cat(calls[baseline]()) == index).float().mean() > 0.99
     found = time_in_turns(benchmark, device, calls, 8)
     found["fastexit"]["ideal"] = round(rounds / (index.double().mean().item() + 1), 3)
     benchmark.extra_info["jobs"] = {job: found}

@@ -7,12 +7,12 @@ import pytest
 import torch
 from torch.testing import assert_close
 
+from benchmarks.baselines import signals as baselines
 from benchmarks.contenders import contenders
-from benchmarks.floor import floor
-from benchmarks.peers import signals as peers
+from benchmarks.roofline import roofline
 
-READOUT_PEERS = {"topk": peers.readout_with_topk, "maxima": peers.readout_with_maxima}
-CHANGE_PEERS = {"norms": peers.change_with_norms}
+READOUT_BASELINES = {"topk": baselines.readout_with_topk, "maxima": baselines.readout_with_maxima}
+CHANGE_BASELINES = {"norms": baselines.change_with_norms}
 # Rows on the CPU, the vocabulary, and whether KL is wanted. A GPU gets eight times the large rows.
 READOUTS = [
     (512, 49152, True),
@@ -49,7 +49,7 @@ def state_change(state, previous):
 def test_readout_signals(compare, device, rows, vocabulary, kl):
     rows = scaled(rows, device)
     logits, previous = make_pair(rows, vocabulary, device)
-    functions = contenders(readout_signals, READOUT_PEERS)
+    functions = contenders(readout_signals, READOUT_BASELINES)
     calls = {name: partial(f, logits, previous if kl else None) for name, f in functions.items()}
     other, *wanted = outputs = calls["fastexit"]()
     for call in calls.values():
@@ -57,7 +57,7 @@ def test_readout_signals(compare, device, rows, vocabulary, kl):
         assert_close(floats, wanted, rtol=1e-3, atol=1e-4)
         # topk breaks ties in its own way.
         assert logits.gather(-1, answer[:, None]).equal(logits.gather(-1, other[:, None]))
-    calls["copy"] = floor(logits.nbytes * (1 + kl), [x.nbytes for x in outputs], device)
+    calls["copy"] = roofline(logits.nbytes * (1 + kl), [x.nbytes for x in outputs], device)
     compare(f"readout_signals | {[rows, vocabulary]}, {'with' if kl else 'no'} KL", calls)
 
 
@@ -65,8 +65,10 @@ def test_readout_signals(compare, device, rows, vocabulary, kl):
 def test_state_change(compare, device, rows):
     rows, hidden = scaled(rows, device), 2048
     pair = make_pair(rows, hidden, device)
-    calls = {name: partial(f, *pair) for name, f in contenders(state_change, CHANGE_PEERS).items()}
+    calls = {
+        name: partial(f, *pair) for name, f in contenders(state_change, CHANGE_BASELINES).items()
+    }
     for call in calls.values():
         assert_close(call(), calls["fastexit"](), rtol=1e-4, atol=0)
-    calls["copy"] = floor(2 * pair[0].nbytes, [4 * rows] * 3, device)
+    calls["copy"] = roofline(2 * pair[0].nbytes, [4 * rows] * 3, device)
     compare(f"state_change | {[rows, hidden]}", calls)

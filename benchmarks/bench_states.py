@@ -7,22 +7,22 @@ import pytest
 import torch
 from torch.testing import assert_close
 
+from benchmarks.baselines import states as baselines
 from benchmarks.contenders import contenders
-from benchmarks.floor import floor
-from benchmarks.peers import states as peers
+from benchmarks.roofline import roofline
 
 ROUNDS, HIDDEN = 4, 2048
-PEERS = {
+BASELINES = {
     "mix_states": {
-        "sum": peers.mix_with_sum,
-        "matmul": peers.mix_with_matmul,
-        "loop": peers.mix_with_loop,
+        "sum": baselines.mix_with_sum,
+        "matmul": baselines.mix_with_matmul,
+        "loop": baselines.mix_with_loop,
     },
-    "interpolate_states": {"loop": peers.interpolate_with_loop},
+    "interpolate_states": {"loop": baselines.interpolate_with_loop},
     "select_states": {
-        "gather": peers.select_with_gather,
-        "rows": peers.select_with_rows,
-        "where": peers.select_with_where,
+        "gather": baselines.select_with_gather,
+        "rows": baselines.select_with_rows,
+        "where": baselines.select_with_where,
     },
 }
 # The op, its rows on the CPU, how the states come, and whether half of the weights are zero.
@@ -37,7 +37,7 @@ FORWARD = [
     ("select_states", 4096, "stacked", False),
     ("select_states", 4096, "list", False),
 ]
-WITH_BACKWARD = [(op, 4096, "stacked" if op == "mix_states" else "list", False) for op in PEERS]
+WITH_BACKWARD = [(op, 4096, "stacked" if op == "mix_states" else "list", False) for op in BASELINES]
 CASES = [
     (direction, *job)
     for direction, jobs in [("forward", FORWARD), ("forward and backward", WITH_BACKWARD)]
@@ -84,7 +84,9 @@ def test_states(compare, device, direction, op, rows, form, half_zero):
         chooser = torch.randint(ROUNDS, (rows,), device=device)
     else:
         chooser = make_weights(rows, half_zero, device).requires_grad_(backward)
-    functions = contenders(getattr(fx, op), PEERS[op]) | {"reference": getattr(fx.reference, op)}
+    functions = contenders(getattr(fx, op), BASELINES[op]) | {
+        "reference": getattr(fx.reference, op)
+    }
     if backward:
         grad = torch.randn(rows, HIDDEN, dtype=torch.bfloat16, device=device)
         functions = {name: partial(with_backward, f, grad) for name, f in functions.items()}
@@ -98,4 +100,4 @@ def test_states(compare, device, direction, op, rows, form, half_zero):
     if backward:
         read += state * (1 if selects else 1 + ROUNDS)
         written += [state] * ROUNDS if form == "list" else [state * ROUNDS]
-    compare(job, calls | {"copy": floor(read, written, device)})
+    compare(job, calls | {"copy": roofline(read, written, device)})

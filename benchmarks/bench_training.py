@@ -5,9 +5,9 @@ from functools import partial
 import torch
 from fastexit.models import DecoderConfig, LoopedDecoder
 
-from benchmarks.bench_head import bare_products
+from benchmarks.baselines import training as baselines
+from benchmarks.bench_head import bare_matmuls
 from benchmarks.memory import checked_peaks
-from benchmarks.peers import training as peers
 from benchmarks.turns import time_in_turns
 
 CONFIG = DecoderConfig(
@@ -21,7 +21,7 @@ def fused_loss(model, ids):
 
 
 def layers_alone(model, ids):
-    return sum(state.sum() for state in peers.states_of(model, ids))
+    return sum(state.sum() for state in baselines.states_of(model, ids))
 
 
 def step(loss_of, model, ids):
@@ -33,8 +33,8 @@ def step(loss_of, model, ids):
 def test_step(benchmark, device):
     with torch.device(device):
         model, ids = LoopedDecoder(CONFIG), torch.randint(CONFIG.vocab_size, (BATCH, TOKENS))
-    model.objective["exit_entropy_weight"] = peers.ENTROPY_WEIGHT
-    losses = {"fastexit, eager": fused_loss, "plain, eager": peers.plain_loss}
+    model.objective["exit_entropy_weight"] = baselines.ENTROPY_WEIGHT
+    losses = {"fastexit, eager": fused_loss, "plain, eager": baselines.plain_loss}
     for name, loss_of in list(losses.items()):
         compiled = torch.compile(loss_of, fullgraph=True, dynamic=False)
         losses[name.replace("eager", "compiled")] = compiled
@@ -47,12 +47,12 @@ def test_step(benchmark, device):
         return
 
     states = torch.randn(BATCH * TOKENS, CONFIG.rounds, CONFIG.hidden_size, device=device)
-    floors = {
+    rooflines = {
         "layers": partial(step, layers_alone, model, ids),
-        "head": bare_products(states, model.lm_head.weight, len(states) * CONFIG.rounds, True),
+        "head": bare_matmuls(states, model.lm_head.weight, len(states) * CONFIG.rounds, True),
     }
-    figures = time_in_turns(benchmark, device, calls | floors, TURNS)
-    parts = {name: figures[name]["seconds"] for name in floors}
+    figures = time_in_turns(benchmark, device, calls | rooflines, TURNS)
+    parts = {name: figures[name]["seconds"] for name in rooflines}
     benchmark.extra_info["jobs"] = {
         f"step | {mode}": {
             **{
@@ -60,7 +60,7 @@ def test_step(benchmark, device):
                 for name in calls
                 if name.endswith(mode)
             },
-            "products": {"seconds": round(sum(parts.values()), 4), **parts},
+            "matmuls": {"seconds": round(sum(parts.values()), 4), **parts},
         }
         for mode in ("eager", "compiled")
     }

@@ -15,7 +15,7 @@ TURNS, TURN_SECONDS = 7, 0.05
 def pytest_addoption(parser):
     parser.addoption("--device", default="cpu", help="cpu or cuda")
     parser.addoption(
-        "--slow-peers", action="store_true", help="also those that compile for minutes"
+        "--slow-baselines", action="store_true", help="also those that compile for minutes"
     )
 
 
@@ -63,7 +63,7 @@ def measure(benchmark, device):
 def compare(benchmark, device):
     """compare(job, calls) times a table's whole row, from a call for each contender.
 
-    The peers are timed once, and the two fastest then take turns with fastexit and the floor.
+    The baselines are timed once. The two fastest then take turns with fastexit and the roofline.
     """
 
     def run(job, calls):
@@ -72,8 +72,8 @@ def compare(benchmark, device):
         figures = {
             name: {"seconds": fastest(call, device, TURN_SECONDS)} for name, call in calls.items()
         }
-        peers = sorted(calls.keys() - {"fastexit", "copy"}, key=lambda x: figures[x]["seconds"])
-        finalists = {name: calls[name] for name in ("fastexit", "copy", *peers[:2])}
+        baselines = sorted(calls.keys() - {"fastexit", "copy"}, key=lambda x: figures[x]["seconds"])
+        finalists = {name: calls[name] for name in ("fastexit", "copy", *baselines[:2])}
         figures |= time_in_turns(benchmark, device, finalists, TURNS, TURN_SECONDS)
         for name in calls.keys() - {"copy"}:
             figures[name]["peak_bytes"] = peak_bytes(calls[name], device)

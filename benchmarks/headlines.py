@@ -53,15 +53,15 @@ def sentences() -> str:
 def draw(path: Path) -> None:
     halt, _ = kernel()
     panels = {
-        "halt, 16 million gates": (kernel(), halt.best_peer, "best baseline"),
+        "halt, 16 million gates": (kernel(), halt.best_baseline, "best baseline"),
         "training step, compiled": (training(), "plain", "plain"),
         "a token, padded small model": (decoding(), "llama.cpp BF16", "llama.cpp"),
     }
     figure = Figure(figsize=(9, 1.7), layout="constrained")
-    for axes, (title, ((row, machine), peer, label)) in zip(
+    for axes, (title, ((row, machine), baseline, label)) in zip(
         figure.subplots(1, len(panels)), panels.items(), strict=True
     ):
-        seconds = [row.seconds(peer), row.seconds("fastexit")]
+        seconds = [row.seconds(baseline), row.seconds("fastexit")]
         bars = axes.barh([label, "fastexit"], seconds, color=["darkgray", "tab:blue"])
         axes.bar_label(bars, list(map(tables.duration, seconds)), padding=3)
         axes.margins(x=0.35)  # Room for the longer bar's label.

@@ -1,4 +1,4 @@
-"""A trained model at a large model's cost: random weights say nothing of guesses, and small ones
+"""A trained model at a large model's cost: random weights say nothing of drafts, and small ones
 nothing of time."""
 
 from dataclasses import replace

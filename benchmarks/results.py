@@ -11,7 +11,7 @@ import torch
 FOLDER = Path(__file__).parent / "results"
 Suite = dict[str, Any]
 # Contenders that do only what no implementation can avoid.
-FLOORS = ("copy", "products")
+ROOFLINES = ("copy", "matmuls")
 
 
 @dataclass(frozen=True)
@@ -23,16 +23,16 @@ class Row:
     contenders: dict[str, dict[str, float]]
 
     @property
-    def peers(self) -> list[str]:
-        return [name for name in self.contenders if name not in ("fastexit", *FLOORS)]
+    def baselines(self) -> list[str]:
+        return [name for name in self.contenders if name not in ("fastexit", *ROOFLINES)]
 
     @property
-    def best_peer(self) -> str:
-        return min(self.peers, key=self.seconds)
+    def best_baseline(self) -> str:
+        return min(self.baselines, key=self.seconds)
 
     @property
     def speed_up(self) -> float:
-        return self.seconds(self.best_peer) / self.seconds("fastexit")
+        return self.seconds(self.best_baseline) / self.seconds("fastexit")
 
     def seconds(self, contender: str) -> float:
         return self.contenders[contender]["seconds"]

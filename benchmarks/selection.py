@@ -26,7 +26,9 @@ class Pick:
     def rows(self) -> list[Row]:
         stored = results.load(self.setup, self.suite)
         names = [f"{self.table} | {job}" for job in self.jobs]
-        rivalled = [row for row in results.rows_of(stored) if row.table == self.table and row.peers]
+        rivalled = [
+            row for row in results.rows_of(stored) if row.table == self.table and row.baselines
+        ]
         if rivalled:
             names.append(f"{self.table} | {min(rivalled, key=lead).name}")
         if not names:

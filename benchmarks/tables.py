@@ -1,6 +1,6 @@
 """Markdown tables of results."""
 
-from benchmarks.results import FLOORS, Row
+from benchmarks.results import ROOFLINES, Row
 
 
 def duration(seconds: float) -> str:
@@ -24,9 +24,9 @@ def early_exit_cells(row: Row) -> dict[str, str]:
         "speed-up": f"{fixed / ours['seconds']:.2f}x",
         "ideal": f"{ours['ideal']:.2f}x",
     }
-    for peer in row.peers:
-        if peer != "fixed depth":
-            found[peer] = f"{fixed / row.seconds(peer):.2f}x"
+    for baseline in row.baselines:
+        if baseline != "fixed depth":
+            found[baseline] = f"{fixed / row.seconds(baseline):.2f}x"
     return found
 
 
@@ -37,7 +37,10 @@ def decoding_cells(row: Row) -> dict[str, str]:
         "first token": duration(ours["first_token"]),
         "tokens a second": f"{ours['batch'] * ours['new_tokens'] / ours['seconds']:.3g}",
         "passes a token": f"{ours['passes'] / (ours['new_tokens'] - 1):.2f}",
-        **{f"over {peer}": f"{row.seconds(peer) / ours['seconds']:.2f}x" for peer in row.peers},
+        **{
+            f"over {baseline}": f"{row.seconds(baseline) / ours['seconds']:.2f}x"
+            for baseline in row.baselines
+        },
     }
 
 
@@ -72,15 +75,15 @@ def cells(row: Row) -> dict[str, str]:
     if "ideal" in ours:
         return early_exit_cells(row)
     found = {"job": row.name, "fastexit": duration(row.seconds("fastexit"))}
-    if row.peers:
-        found["best baseline"] = f"{duration(row.seconds(row.best_peer))} ({row.best_peer})"
+    if row.baselines:
+        found["best baseline"] = f"{duration(row.seconds(row.best_baseline))} ({row.best_baseline})"
         found["speed-up"] = f"{row.speed_up:.2f}x"
-    for floor in row.contenders.keys() & FLOORS:
-        found["over the roofline"] = f"{row.seconds('fastexit') / row.seconds(floor):.2f}x"
+    for roofline in row.contenders.keys() & ROOFLINES:
+        found["over the roofline"] = f"{row.seconds('fastexit') / row.seconds(roofline):.2f}x"
     if "peak_bytes" in row.contenders["fastexit"]:
         found["peak memory"] = size(row.contenders["fastexit"]["peak_bytes"])
-        if row.peers:
-            least = min(row.contenders[peer]["peak_bytes"] for peer in row.peers)
+        if row.baselines:
+            least = min(row.contenders[baseline]["peak_bytes"] for baseline in row.baselines)
             found["leanest baseline"] = size(least)
     return found
 

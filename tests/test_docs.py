@@ -77,7 +77,7 @@ def test_the_figures_are_the_stored_results(page):
 def test_a_table_shows_its_worst_job_and_each_machine(monkeypatch):
     def load(setup, suite):
         jobs = {
-            f"op | {name}": {"fastexit": {"seconds": 2.0}, "peer": {"seconds": seconds}}
+            f"op | {name}": {"fastexit": {"seconds": 2.0}, "baseline": {"seconds": seconds}}
             for name, seconds in {"chosen": 6.0, "worst": 1.0, "other": 4.0}.items()
         }
         return {"hardware": f"machine {suite}", "jobs": jobs}

@@ -162,18 +162,18 @@ def test_the_tiles_go_first_and_every_test_runs_once(whole_files):
 
 @pytest.mark.parametrize("fault", ["wrong", "not the kernel"])
 def test_no_timing_is_shown_for_a_failed_check(tmp_path, monkeypatch, fault):
-    monkeypatch.setenv(runner.TALLY, str(tmp_path / "tally"))
+    monkeypatch.setenv(runner.OUTCOMES, str(tmp_path / "outcomes"))
     table = timings.Timings("cpu", tmp_path / "timings.md")
     for job in table.jobs:
-        peer = next(iter(job.peers.values()))
+        baseline = next(iter(job.baselines.values()))
 
         def wrong(first, *others, ours=job.ours):
             return ours(first * 0.9, *others)
 
-        broken = job._replace(ours=wrong if fault == "wrong" else peer)
+        broken = job._replace(ours=wrong if fault == "wrong" else baseline)
         table.record(broken, "fastexit", lambda job=broken: table.time_kernel(job))
     assert {row[0] for row in rows_of(table.table().split("\n\n")[1]).values()} == {"-"}
-    assert (tmp_path / "tally").read_text().count("failed\t") == 7
+    assert (tmp_path / "outcomes").read_text().count("failed\t") == 7
 
 
 def test_the_events_enclose_the_call_alone(monkeypatch):

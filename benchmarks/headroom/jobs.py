@@ -9,9 +9,9 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from benchmarks.baselines.halting import ACT_EPS, THRESHOLD
+from benchmarks.baselines.losses import ENTROPY_WEIGHT
 from benchmarks.gates import DTYPES, LAYOUTS, make_logits
-from benchmarks.peers.halting import ACT_EPS, THRESHOLD
-from benchmarks.peers.losses import ENTROPY_WEIGHT
 
 VOCABULARY = 49152
 FILLED_READOUTS = 64

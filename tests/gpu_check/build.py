@@ -4,7 +4,7 @@ import os
 import subprocess
 import sys
 
-from tests.gpu_check.runner import UNFINISHED, tally
+from tests.gpu_check.runner import UNFINISHED, report_check
 
 
 def launches(device: str) -> int:
@@ -35,12 +35,12 @@ if __name__ == "__main__":
     if sys.argv[2:]:
         run_a_kernel(sys.argv[1])
     else:
-        tally("make build", UNFINISHED)
+        report_check("make build", UNFINISHED)
         build(sys.argv[1])
-        tally("make build", "passed")
-        tally("a first kernel", UNFINISHED)
+        report_check("make build", "passed")
+        report_check("a first kernel", UNFINISHED)
         # An editable install shows only in an interpreter that starts after it.
         if subprocess.run([sys.executable, "-m", __spec__.name, sys.argv[1], "built"]).returncode:
-            tally("a first kernel", "failed")
+            report_check("a first kernel", "failed")
             sys.exit(1)
-        tally("a first kernel", "passed")
+        report_check("a first kernel", "passed")

@@ -1,4 +1,4 @@
-"""The headline jobs, made of the benchmarks' own inputs, calls and peers."""
+"""The headline jobs, made of the benchmarks' own inputs, calls and baselines."""
 
 from collections.abc import Callable, Mapping, Sequence
 from functools import partial
@@ -20,7 +20,7 @@ class Job(NamedTuple):
     size: int
     """The fewest bytes that it reads and writes."""
     ours: Function
-    peers: Mapping[str, Function]
+    baselines: Mapping[str, Function]
     """The first, run eagerly, is what every contender has to agree with."""
     prepare: Callable[[Function], Call]
     """Does what is not timed, and returns the call that is."""
@@ -43,7 +43,7 @@ def _differentiated(forward: Function) -> Function:
 
 
 def _halt_jobs(device: str) -> list[Job]:
-    rows, peers = _gate_rows(2**22, 4, device), bench_halting.HALT_PEERS
+    rows, baselines = _gate_rows(2**22, 4, device), bench_halting.HALT_BASELINES
     logits = partial(make_logits, rows, 4, "float32", "rounds last", device)
 
     def backward(forward: Function) -> Call:
@@ -58,14 +58,14 @@ def _halt_jobs(device: str) -> list[Job]:
             _name("halt", rows, 4, "float32"),
             prod(rows) * 104,
             bench_halting.halt,
-            peers,
+            baselines,
             lambda forward: partial(forward, logits(), -1),
         ),
         Job(
             _name("halt's backward pass", rows, 4, "float32"),
             prod(rows) * 72,
             _differentiated(bench_halting.halt),
-            {name: _differentiated(peer) for name, peer in peers.items()},
+            {name: _differentiated(baseline) for name, baseline in baselines.items()},
             backward,
         ),
     ]
@@ -78,7 +78,7 @@ def _threshold_job(rounds: int, device: str) -> Job:
         _name("threshold_exit", rows, rounds, "bfloat16"),
         prod(rows) * (2 * rounds + 8),
         bench_halting.threshold_exit,
-        bench_halting.THRESHOLD_PEERS,
+        bench_halting.THRESHOLD_BASELINES,
         lambda forward: partial(forward, logits(), -1),
     )
 
@@ -93,7 +93,7 @@ def _loss_job(device: str) -> Job:
         return partial(bench_losses.both_passes, forward, *leaves)
 
     name = _name("expected_loss, both passes", rows, 4, "float32")
-    return Job(name, prod(rows) * 96, bench_losses.expected_loss, bench_losses.PEERS, prepare)
+    return Job(name, prod(rows) * 96, bench_losses.expected_loss, bench_losses.BASELINES, prepare)
 
 
 def _readout_job(device: str) -> Job:
@@ -102,7 +102,7 @@ def _readout_job(device: str) -> Job:
         _name("readout_signals with KL", (rows,), vocabulary, "bfloat16"),
         rows * (4 * vocabulary + 24),
         bench_signals.readout_signals,
-        bench_signals.READOUT_PEERS,
+        bench_signals.READOUT_BASELINES,
         lambda forward: partial(forward, *bench_signals.make_pair(rows, vocabulary, device)),
         checked=slice(1, None),  # topk breaks a tie for the answer in its own way.
     )

@@ -17,7 +17,7 @@ from torch.testing import assert_close
 
 from benchmarks.padded import OURO_1_4B
 from tests.engine.like_a_gpu import like_a_gpu
-from tests.gpu_check.runner import NOT_REACHED, UNFINISHED, markdown, tally
+from tests.gpu_check.runner import NOT_REACHED, UNFINISHED, markdown, report_check
 from tests.models.families import sandwich
 
 BATCHES, PROMPT_TOKENS, NEW_TOKENS, TURNS = (1, 16), 8, 12, 3
@@ -89,20 +89,20 @@ def timed_model(device: str) -> tuple[LoopedDecoder, str]:
 
 def main(device: str, table: Path) -> None:
     for batch in BATCHES:
-        tally(f"batch {batch}", NOT_REACHED)
-    tally("the same tokens", UNFINISHED)
+        report_check(f"batch {batch}", NOT_REACHED)
+    report_check("the same tokens", UNFINISHED)
     assert_capturing_changes_nothing(sandwich(device), device)
-    tally("the same tokens", "passed")
+    report_check("the same tokens", "passed")
     model, title = timed_model(device)
     rows = [["batch", *(f"{route}, ms a pass" for route in ROUTES), "speed-up"]]
     for batch in BATCHES:
-        tally(f"batch {batch}", UNFINISHED)
+        report_check(f"batch {batch}", UNFINISHED)
         plain, captured = (seconds_a_pass(model, device, batch, route) for route in ROUTES)
         rows.append(
             [str(batch), *(f"{x:.2f}" for x in (1e3 * plain, 1e3 * captured, plain / captured))]
         )
         table.write_text(f"{title}\n\n{markdown(rows)}", "utf-8")
-        tally(f"batch {batch}", "passed")
+        report_check(f"batch {batch}", "passed")
 
 
 if __name__ == "__main__":

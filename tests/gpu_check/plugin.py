@@ -5,7 +5,7 @@ from collections import Counter
 
 import pytest
 
-from tests.gpu_check.runner import NOT_REACHED, UNFINISHED, seconds_left, tally
+from tests.gpu_check.runner import NOT_REACHED, UNFINISHED, report_check, seconds_left
 
 # Every tile at its full width, gates as a trained model gives them, and what a decoding pass needs.
 FIRST_FILES = ("test_tiles.py", "test_trained_gates.py", "test_cuda_attention.py")
@@ -55,13 +55,13 @@ def pytest_collection_modifyitems(config, items):
     chosen = by_value([item for item in items if not option.on or takes(item, option.on)])
     items[:] = part_of(chosen, option.shard, option.shards, option.whole_files)
     for item in items:
-        tally(item.nodeid, NOT_REACHED)
+        report_check(item.nodeid, NOT_REACHED)
 
 
 def pytest_collectreport(report):
     if report.failed:
         print(f"\n{report.longreprtext}")
-        tally(report.nodeid, "failed")
+        report_check(report.nodeid, "failed")
 
 
 def pytest_runtestloop(session):
@@ -69,7 +69,7 @@ def pytest_runtestloop(session):
     for item, following in zip(session.items, [*session.items[1:], None], strict=False):
         if seconds_left() < CLOSING_SECONDS:
             break
-        tally(item.nodeid, UNFINISHED)
+        report_check(item.nodeid, UNFINISHED)
         item.ihook.pytest_runtest_protocol(item=item, nextitem=following)
     return True
 
@@ -78,7 +78,7 @@ def pytest_runtest_logreport(report):
     if report.failed:  # Now, since pytest's own account comes at an end that may not be reached.
         print(f"\nFAILED {report.nodeid}\n{report.longreprtext}\n{report.capstderr}")
     if report.when == "call" or not report.passed:
-        tally(report.nodeid, report.outcome)
+        report_check(report.nodeid, report.outcome)
 
 
 def pytest_sessionfinish(session):

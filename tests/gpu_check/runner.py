@@ -16,7 +16,7 @@ ROOT = Path(__file__).parents[2]
 SUMMARY, LOG = "summary.md", "log.txt"
 TABLES = PASSES, TIMINGS = "passes.md", "timings.md"
 # What a stage's processes are told: where to report on their checks, and when they are killed.
-TALLY, DEADLINE = "GPU_CHECK_TALLY", "GPU_CHECK_DEADLINE"
+OUTCOMES, DEADLINE = "GPU_CHECK_OUTCOMES", "GPU_CHECK_DEADLINE"
 NOT_REACHED, UNFINISHED = "not reached", "unfinished"
 SHOWN_LINES = 30
 
@@ -27,7 +27,7 @@ class Stage:
     share: float
     """Of the time that is left, against the shares of the stages still to come."""
     commands: Sequence[Sequence[str]]
-    """They run side by side, and report each of their checks with `tally`."""
+    """They run side by side, and report each of their checks with `report_check`."""
     environment: Mapping[str, str] = field(default_factory=dict)
     missing: Sequence[str] = ()
     """What it needs and this machine lacks."""
@@ -43,9 +43,9 @@ class Result(NamedTuple):
     detail: str
 
 
-def tally(check: str, outcome: str) -> None:
+def report_check(check: str, outcome: str) -> None:
     """A check's last outcome counts. It is on disk at once, for a process that is then killed."""
-    with open(os.environ[TALLY], "a", encoding="utf-8") as file:
+    with open(os.environ[OUTCOMES], "a", encoding="utf-8") as file:
         file.write(f"{outcome}\t{check}\n")
 
 
@@ -70,7 +70,7 @@ def _end(process: subprocess.Popen) -> None:
 def _execute(stage: Stage, limit: float, scratch: Path) -> list[int | None]:
     """Each command's exit status, or None if it ran out of time."""
     deadline = time.time() + limit
-    told = {TALLY: str(scratch / "tally"), DEADLINE: str(deadline), "PYTHONUNBUFFERED": "1"}
+    told = {OUTCOMES: str(scratch / "outcomes"), DEADLINE: str(deadline), "PYTHONUNBUFFERED": "1"}
     with ExitStack() as stack:
         processes = []
         for number, command in enumerate(stage.commands):
@@ -114,7 +114,7 @@ def _run_stage(stage: Stage, limit: float, log: Path) -> Result:
     start = time.monotonic()
     with tempfile.TemporaryDirectory() as folder, log.open("a", encoding="utf-8") as file:
         scratch = Path(folder)
-        (scratch / "tally").touch()
+        (scratch / "outcomes").touch()
         try:
             codes = _execute(stage, limit, scratch)
         except OSError as error:
@@ -126,7 +126,7 @@ def _run_stage(stage: Stage, limit: float, log: Path) -> Result:
             }
             for number, output in sorted(outputs.items()):
                 file.write(f"==== {stage.name}: {' '.join(stage.commands[number])}\n{output}\n")
-        lines = (scratch / "tally").read_text("utf-8").splitlines()
+        lines = (scratch / "outcomes").read_text("utf-8").splitlines()
     for number in [number for number, code in enumerate(codes) if code != 0][:1]:
         print(*outputs[number].splitlines()[-SHOWN_LINES:], sep="\n")
     outcomes = {check: outcome for outcome, _, check in (line.partition("\t") for line in lines)}

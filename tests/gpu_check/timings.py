@@ -18,7 +18,7 @@ import torch
 from benchmarks.contenders import Function
 from tests.gpu_check.build import launches
 from tests.gpu_check.jobs import Call, Job, make_jobs
-from tests.gpu_check.runner import NOT_REACHED, UNFINISHED, markdown, seconds_left, tally
+from tests.gpu_check.runner import NOT_REACHED, UNFINISHED, markdown, report_check, seconds_left
 
 SAMPLES = 15
 EVICTION_BYTES, EVICTION_READS = 2**29, 8
@@ -54,7 +54,7 @@ def seconds_on_cpu(prepare: Callable[[], Call]) -> float:
 
 def check_agreement(job: Job, contender: Function) -> None:
     """A gate within rounding of a tie may move an exit, so a few values may differ."""
-    trusted = next(iter(job.peers.values()))
+    trusted = next(iter(job.baselines.values()))
     found, wanted = (job.prepare(function)()[job.checked] for function in (contender, trusted))
     for place, (output, value) in enumerate(zip(found, wanted, strict=True)):
         assert output.shape == value.shape, f"output {place} has shape {output.shape}"
@@ -63,38 +63,42 @@ def check_agreement(job: Job, contender: Function) -> None:
         assert (share := close.float().mean().item()) > 0.999, f"{share} of output {place} agrees"
 
 
-def compiled(peer: Function, device: str) -> Function:
+def compiled(baseline: Function, device: str) -> Function:
     # Static shapes are the compiler's best case. A kernel is tuned anew in each process, so that
     # no choice that was made while several shared the card is timed.
     options = {"options": {"autotune_local_cache": False}}
     torch.compiler.reset()
     return torch.compile(
-        peer,
+        baseline,
         fullgraph=True,
         dynamic=False,
         **(options if device == "cuda" else {"backend": "eager"}),
     )
 
 
-def fill_compiler_cache(device: str, number: int, peer: str) -> None:
+def fill_compiler_cache(device: str, number: int, baseline: str) -> None:
     job = make_jobs(device)[number]
-    job.prepare(compiled(job.peers[peer], device))()
+    job.prepare(compiled(job.baselines[baseline], device))()
 
 
 def compile_side_by_side(jobs: list[Job], device: str) -> list[tuple[Job, str]]:
-    """The peers that were done in time. In turn, they would take longer than the whole stage."""
+    """The baselines that compiled in time. One after another, they would outlast the stage."""
     processes = 1
     if device == "cuda":
         torch.cuda.empty_cache()
         room = torch.cuda.mem_get_info()[0] // BYTES_A_COMPILER
         processes = max(min(os.cpu_count() or 1, room), 1)
     reserve = (1 - SHARE_FOR_COMPILING) * seconds_left()
-    peers = [(number, peer) for number, job in enumerate(jobs) for peer in job.peers]
-    with multiprocessing.get_context("spawn").Pool(min(processes, len(peers))) as pool:
-        pending = {one: pool.apply_async(fill_compiler_cache, (device, *one)) for one in peers}
+    baselines = [
+        (number, baseline) for number, job in enumerate(jobs) for baseline in job.baselines
+    ]
+    with multiprocessing.get_context("spawn").Pool(min(processes, len(baselines))) as pool:
+        pending = {one: pool.apply_async(fill_compiler_cache, (device, *one)) for one in baselines}
         for result in pending.values():
             result.wait(max(seconds_left() - reserve, 0))
-        return [(jobs[number], peer) for (number, peer), one in pending.items() if one.ready()]
+        return [
+            (jobs[number], baseline) for (number, baseline), one in pending.items() if one.ready()
+        ]
 
 
 class Timings:
@@ -105,13 +109,13 @@ class Timings:
 
     def run(self) -> None:
         for job in self.jobs:
-            for contender in ("copy", "fastexit", *job.peers):
-                tally(f"{job.name}: {contender}", NOT_REACHED)
+            for contender in ("copy", "fastexit", *job.baselines):
+                report_check(f"{job.name}: {contender}", NOT_REACHED)
         for job in self.jobs:
             self.record(job, "copy", partial(self.time_copy, job))
             self.record(job, "fastexit", partial(self.time_kernel, job))
-        for job, peer in compile_side_by_side(self.jobs, self.device):
-            self.record(job, peer, partial(self.time_peer, job, peer))
+        for job, baseline in compile_side_by_side(self.jobs, self.device):
+            self.record(job, baseline, partial(self.time_baseline, job, baseline))
 
     def time_copy(self, job: Job) -> float:
         source, target = torch.rand(2, job.size // 8, device=self.device)
@@ -124,31 +128,31 @@ class Timings:
         assert launches(self.device) > before, "no kernel ran"
         return self.time(partial(job.prepare, job.ours))
 
-    def time_peer(self, job: Job, name: str) -> float:
-        peer = compiled(job.peers[name], self.device)
-        check_agreement(job, peer)
-        return self.time(partial(job.prepare, peer))
+    def time_baseline(self, job: Job, name: str) -> float:
+        baseline = compiled(job.baselines[name], self.device)
+        check_agreement(job, baseline)
+        return self.time(partial(job.prepare, baseline))
 
     def record(self, job: Job, contender: str, measure: Callable[[], float]) -> None:
         check = f"{job.name}: {contender}"
-        tally(check, UNFINISHED)
+        report_check(check, UNFINISHED)
         try:
             self.seconds[job.name][contender] = seconds = measure()
         except Exception:  # The other figures are still worth having.
             print(f"{check} failed\n{traceback.format_exc()}")
-            tally(check, "failed")
+            report_check(check, "failed")
         else:
             print(f"{check}: {seconds * 1e6:.1f} us")
-            tally(check, "passed")
+            report_check(check, "passed")
         self.path.write_text(self.table(), "utf-8")
 
     def cells(self, job: Job) -> list[str]:
         found = self.seconds[job.name]
         ours, copy = found.get("fastexit"), found.get("copy")
-        peers = {name: found[name] for name in job.peers if name in found}
+        baselines = {name: found[name] for name in job.baselines if name in found}
         each = [
             f"{name} {found[name] * 1e6:.0f}" if name in found else f"{name} -"
-            for name in job.peers
+            for name in job.baselines
         ]
         return [
             job.name,
@@ -157,7 +161,7 @@ class Timings:
             f"{job.size / ours / 1e9:.0f}" if ours else "-",
             f"{copy / ours:.0%}" if ours and copy else "-",
             ", ".join(each),
-            f"{min(peers.values()) / ours:.2f}" if ours and peers else "-",
+            f"{min(baselines.values()) / ours:.2f}" if ours and baselines else "-",
         ]
 
     def table(self) -> str:

@@ -5,7 +5,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import cross_entropy, linear
 
-from benchmarks.peers.losses import loss_with_loop
+from benchmarks.baselines.losses import loss_with_loop
 
 
 def head_loss(states: Tensor, weight: Tensor, targets: Tensor, gates: Tensor) -> Tensor:

@@ -2,7 +2,7 @@
 
 import torch
 
-from benchmarks.peers.training import Causal
+from benchmarks.baselines.training import Causal
 
 
 def fixed_depth(advance, state, rounds):

@@ -1,4 +1,4 @@
-"""The floor of a job: moving its bytes, with no arithmetic."""
+"""The roofline of a job: moving its bytes, with no arithmetic."""
 
 from collections.abc import Callable, Sequence
 from functools import partial
@@ -10,7 +10,7 @@ from fastexit import _native
 ALWAYS_FRESH_BYTES = 32 * 2**20
 
 
-def floor(read: int, written: Sequence[int], device: str) -> Callable[[], object]:
+def roofline(read: int, written: Sequence[int], device: str) -> Callable[[], object]:
     """A copy that reads `read` bytes and writes outputs of the given sizes.
 
     An output that is always fresh memory is allocated in the call, on huge pages, and filled. The
