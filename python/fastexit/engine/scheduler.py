@@ -20,6 +20,7 @@ from fastexit.engine import arguments
 from fastexit.engine.costs import Costs
 from fastexit.engine.drafts import MOST_COPIES, Stride
 from fastexit.engine.matmul import few_row_matmuls
+from fastexit.engine.mixing import check_tokens_are_independent
 from fastexit.engine.passes import Passes
 from fastexit.engine.request import MOST_DRAFTS, Request, Sequence, Token
 from fastexit.engine.reuse import Prefixes, describe_weights
@@ -86,10 +87,9 @@ class Engine:
         self._speculate, self._overlaps = speculate, speculate is not False
         if speculate is None and self._loop.policy and not self._loop.policy.allows_drafts:
             self._speculate = False
-        with without_gradients(), in_eval_mode(cast(nn.Module, model).modules()):
-            self._runs_alone = rows_share_a_scale(cast(nn.Module, model), model.device)
-        if self._runs_alone:
-            self._max_sequences, self._speculate, self._overlaps = 1, False, False
+        self._runs_alone = False
+        self._weights = describe_weights(cast(nn.Module, model), model.device)
+        self._inspect_model()
         can_exit = self._loop.policy is not None and rule.exits_change_others
         self._prompts_exit = can_exit and prefill == "policy"
         self._prompts_differ = can_exit and prefill == "full"
@@ -99,11 +99,9 @@ class Engine:
         self._runner = Runner.kept_or_new(model, self._loop, self._max_sequences, compile)
         reuse_bytes = as_count("max_reuse_bytes", max_reuse_bytes, 0)
         self._prefixes = Prefixes(self._runner, reuse_bytes, self._max_sequences)
-        self._modules, self._weights = list(cast(nn.Module, model).modules()), list[object]()
         self._stepping_thread: int | None = None
         self._has_worked = False
         self._passes = Passes(model, self._loop, self._runner)
-        self._matmuls = few_row_matmuls(cast(nn.Module, model))
         self._costs = Costs(self._runner.meters, model.device, model.vocab_size)
         self._stride = Stride(rounds, rule.runs_every_round)
         self._waiting: deque[Sequence] = deque()
@@ -112,6 +110,19 @@ class Engine:
         self._is_stride_stale = True
         self._identity = object()  # For requests, which must not keep the engine alive.
         self.passes = self.prompt_passes = 0
+
+    def _inspect_model(self) -> None:
+        """Runs again when the weights have changed, as after adding adapters or quantizing."""
+        model = cast(nn.Module, self._model)
+        self._modules, self._matmuls = list(model.modules()), few_row_matmuls(model)
+        self._inspected_weights = self._weights
+        with without_gradients(), in_eval_mode(self._modules):
+            if rows_share_a_scale(model, self._model.device):
+                self._runs_alone, self._max_sequences = True, 1
+                self._speculate = self._overlaps = False
+            else:
+                with self._matmuls:
+                    check_tokens_are_independent(self._model)
 
     def add(
         self,
@@ -184,12 +195,14 @@ class Engine:
     def _step(self) -> list[Request]:
         if self._stepping_thread == get_ident():
             raise RuntimeError("step and run cannot be called from inside a pass of their engine")
-        with self._prefixes.lock, in_eval_mode(self._modules):
+        with self._prefixes.lock:
             self._stepping_thread = get_ident()
             try:
                 self._retire()
-                self._admit()
-                changed = self._run_pass_or_find_culprit() if self._active else []
+                self._follow_model()
+                with in_eval_mode(self._modules):
+                    self._admit()
+                    changed = self._run_pass_or_find_culprit() if self._active else []
                 self._has_worked |= any(request.tokens for request in changed)
                 self._retire()
             finally:
@@ -225,13 +238,18 @@ class Engine:
         self._roll_back(sequence, sequence.complete)
         del sequence.ids[sequence.final :]
 
-    def _admit(self) -> None:
+    def _follow_model(self) -> None:
+        """Between two busy periods, the user may have trained, cast or wrapped the model."""
         if self._waiting and not self._active:
-            if self._have_weights_changed():
+            self._note_weights()
+            if self._weights is not self._inspected_weights:
                 self._prefixes.clear()
                 self._runner.forget_dtypes()
-                self._matmuls = few_row_matmuls(cast(nn.Module, self._model))
-            self._runner.follow_model()
+                self._inspect_model()
+            with in_eval_mode(self._modules):
+                self._runner.follow_model()
+
+    def _admit(self) -> None:
         # Prompts that no pass has room for yet wait outside, where they cost no time.
         unread = sum(map(_unread, self._active)) if self._waiting else 0
         while self._waiting and len(self._active) < self._max_sequences and unread < _MOST_UNREAD:
@@ -240,7 +258,7 @@ class Engine:
                 if self._passes.exit_rule is not None:
                     self._passes.exit_rule.admit(sequence)
                 if sequence.reused is not None and self._active:
-                    self._have_weights_changed()
+                    self._note_weights()
                 sequence.place = self._free_places.pop() if self._free_places else len(self._active)
                 sequence.weights, earlier, sequence.reused = self._weights, sequence.reused, None
                 if earlier is not None:
@@ -249,10 +267,10 @@ class Engine:
                 unread, self._is_stride_stale = unread + _unread(sequence), True
             self._waiting.popleft()
 
-    def _have_weights_changed(self) -> bool:
+    def _note_weights(self) -> None:
+        """The description stays the same object while it holds, so others compare it with `is`."""
         now = describe_weights(cast(nn.Module, self._model), self._model.device)
-        before, self._weights = self._weights, self._weights if now == self._weights else now
-        return bool(before) and before is not self._weights
+        self._weights = self._weights if now == self._weights else now
 
     def _retire(self) -> None:
         done = dict.fromkeys(one for one in self._active if one.request.done)
