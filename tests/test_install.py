@@ -4,6 +4,7 @@ These download torch and compile several times, so only `make test-install` runs
 """
 
 import os
+import re
 import shutil
 import subprocess
 import sys
@@ -24,17 +25,35 @@ assert z.grad[0].tolist() == [-0.4375, -0.1875, -0.0625, 0]
 assert sum(fx._native.launches().values()) == 3
 print(fx.build_info())
 """
+ENGINE = """
+import sys, fastexit as fx
+model, prompt = fx.models.from_pretrained(sys.argv[1]), list(b"The value of a ")
+engines = fx.Engine(model), fx.Engine(model, speculate=False)
+drafted, plain = (engine.add(prompt, 24) for engine in engines)
+for engine in engines:
+    engine.run()
+assert len(plain.tokens) == 24 and drafted.tokens == plain.tokens
+assert engines[0].passes < engines[1].passes and sum(fx._native.launches().values())
+"""
 
 
 def run(*command, **options):
     return subprocess.check_output(command, text=True, **options)
 
 
+def code_of(page):
+    text = (ROOT / page).read_text(encoding="utf-8")
+    return "".join(re.findall(r"```python\n(.*?)```", text, re.DOTALL))
+
+
 def install(folder, *requirements, **options):
-    """Returns what the installed package says of its build, once its kernels have run."""
+    """Returns what the package says of its build, once it has run on its declared dependencies."""
     python = folder / "venv" / "bin" / "python"
     run(sys.executable, "-m", "venv", folder / "venv")
     run(python, "-m", "pip", "install", *requirements, cwd=folder, **options)
+    for page in ("README.md", "docs/own-model.md"):
+        run(python, "-c", code_of(page), cwd=folder)
+    run(python, "-c", ENGINE, ROOT / "tests" / "data" / "trained-lm", cwd=folder)
     return run(python, "-c", CHECK, cwd=folder)
 
 
