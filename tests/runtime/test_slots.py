@@ -81,12 +81,12 @@ def test_no_examples(batches):
     assert run(fx.TrainingSlots(batches, 2)) == []
 
 
-def test_rows_are_detached_and_widened_and_nan_never_halts():
+def test_rows_are_detached_and_widened():
     slots, seen = fx.TrainingSlots([torch.ones(3)], 3, 2, 0), []
     for rows, _ in slots:
         assert rows.dtype is torch.float32 and not rows.requires_grad
         new_rows = rows.requires_grad_().bfloat16() * 2
-        seen.append(slots.advance(new_rows, probs=torch.tensor([0.5, torch.nan, 0.6])[: len(rows)]))
+        seen.append(slots.advance(new_rows, probs=torch.tensor([0.5, 0.0, 0.6])[: len(rows)]))
     assert [halted.tolist() for halted in seen] == [[False, False, True], [True, True]]
 
 
@@ -102,6 +102,19 @@ def test_advance_must_come_once_a_step():
         slots.advance(rows, logits=-rows)
 
 
+def test_a_forgotten_advance_is_noticed_when_each_step_starts_a_new_loop():
+    slots = fx.TrainingSlots([torch.ones(2)], 2)
+    for step in range(3):
+        rows, round_index = next(iter(slots))
+        assert round_index.tolist() == [step, step]
+        slots.advance(rows, logits=-rows)
+    next(iter(slots))
+    next(iter(slots))  # As a loop that resumes after a break.
+    with pytest.raises(RuntimeError, match=r"call slots\.advance"):
+        next(iter(slots))
+    assert next(iter(slots))[1].tolist() == [3, 3]
+
+
 @pytest.mark.parametrize(
     "change, error, message",
     [
@@ -111,6 +124,8 @@ def test_advance_must_come_once_a_step():
         ({"new_rows": (torch.ones(2, 3),)}, ValueError, "keep its structure"),
         ({"logits": torch.ones(2, 1)}, ValueError, r"logits must.*shape \[2\], got \[2, 1\]"),
         ({"logits": torch.ones(2).bool()}, TypeError, "logits must have one of the dtypes"),
+        ({"logits": torch.tensor([1, torch.nan])}, ValueError, r"logits must not be NaN.*at \[1\]"),
+        ({"logits": None, "probs": torch.full((2,), torch.nan)}, ValueError, "probs must not be"),
         ({"logits": None}, TypeError, "exactly one of"),
         ({"logits": None, "probs": torch.full((2,), 3.0)}, ValueError, "pass them as logits="),
     ],

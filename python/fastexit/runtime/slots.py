@@ -1,13 +1,13 @@
 """Halting inside training, as in HRM and TRM (arXiv 2506.21734 and 2510.04871)."""
 
 from collections.abc import Iterable, Iterator
-from typing import Any
+from typing import Any, NoReturn
 
 import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from fastexit._core.checks import as_float, check_device
+from fastexit._core.checks import as_float, check_device, check_values
 from fastexit._core.gates import check_gate_values
 from fastexit.losses.halting import parse_halt_gate
 from fastexit.runtime.arguments import as_count, as_rounds, check_group
@@ -20,8 +20,11 @@ class TrainingSlots:
 
     Iterating gives `(rows, round_index)`: a pytree like the examples, and an int64 tensor [rows].
     Run one round on it, update the weights, and call `advance`. Every example is used once. When
-    they run out the batch shrinks, and the loop ends once the last has halted. A loop that was left
-    early resumes where it was; after a finished one, the next iterates over `examples` again.
+    they run out the batch shrinks, and the loop ends once the last has halted. After a finished
+    loop, the next iterates over `examples` again.
+
+    A loop that was left early resumes where it was, with the same batch if `advance` did not follow
+    it. A batch is repeated only once: asking for it a third time is a `RuntimeError`.
 
     Args:
         examples: Pytrees of tensors with rows first, in batches of any size. Each holds all that
@@ -75,7 +78,8 @@ class TrainingSlots:
         self._reader: _Reader | None = None  # None between two passes over the examples.
         self._rows: list[Tensor] = []
         self._depths: list[int] = []  # How many rounds each row has run.
-        self._awaits_advance = self._has_ended = False
+        self._times_yielded = 0  # Of the current batch. `advance` resets it.
+        self._has_ended = False
 
     def __iter__(self) -> Iterator[tuple[Any, Tensor]]:
         is_distributed = dist.is_available() and dist.is_initialized()
@@ -94,14 +98,20 @@ class TrainingSlots:
             self._depths = [0] * self._rows[0].shape[0]
         layout, device = self._reader.layout, self._rows[0].device
         while any_rank([group] if group else [], bool(self._depths), device):
-            self._awaits_advance = True
+            if self._times_yielded > 1:  # As when each step calls `next(iter(slots))`.
+                self._refuse_repeat()
+            self._times_yielded += 1
             yield layout.build(self._rows), torch.tensor(self._depths, device=device).long()
-            if self._awaits_advance:
-                raise RuntimeError(
-                    "call slots.advance(new_rows, logits=halt_logits) once in each step of the "
-                    "loop: the last step did not"
-                )
+            if self._times_yielded:
+                self._refuse_repeat()
         self._reader, self._rows, self._has_ended = None, [], True
+
+    def _refuse_repeat(self) -> NoReturn:
+        self._times_yielded = 1  # So that a corrected loop can resume.
+        raise RuntimeError(
+            "call slots.advance(new_rows, logits=halt_logits) once in each step of the loop: "
+            "the last step did not"
+        )
 
     def advance(
         self, new_rows: Any, *, probs: Tensor | None = None, logits: Tensor | None = None
@@ -109,9 +119,10 @@ class TrainingSlots:
         """Keeps `new_rows`, detached, and gives the slot of each row that halts to a new example.
 
         A row halts when its halt logit, [rows], is above 0, or its probability above 0.5. Returns
-        which rows did, as a bool tensor [rows]. This is the step's one host sync.
+        which rows did, as a bool tensor [rows]. This is the step's one host sync. A NaN gate is a
+        `ValueError`, since the row would keep its slot, and spoil every step, until `max_rounds`.
         """
-        if self._reader is None or not self._awaits_advance:
+        if self._reader is None or not self._times_yielded:
             raise RuntimeError("call advance once for each batch that iterating gives, after it")
         rows, gate = self._checked(new_rows), parse_halt_gate(probs, logits)
         size, device = len(self._depths), rows[0].device
@@ -123,14 +134,16 @@ class TrainingSlots:
         check_device(gate.name, gate.values, device)
         gate = gate._replace(values=gate.values.detach().cpu())
         check_gate_values(gate)
-        wishes = (gate.values[:, 0] > (0 if gate.logits else 0.5)).tolist()
+        values = gate.values[:, 0]
+        check_values(f"{gate.name} must not be NaN", values, torch.isnan, ". Check for an overflow")
+        stops = (values > (0 if gate.logits else 0.5)).tolist()
         depths = [depth + 1 for depth in self._depths]
         halted = [
-            depth >= self._max_rounds or (wish and depth >= least)
-            for depth, wish, least in zip(depths, wishes, self._least_rounds(size), strict=True)
+            depth >= self._max_rounds or (stop and depth >= least)
+            for depth, stop, least in zip(depths, stops, self._least_rounds(size), strict=True)
         ]
         self._refill(self._reader, rows, depths, halted)
-        self._awaits_advance = False
+        self._times_yielded = 0
         return torch.tensor(halted, dtype=torch.bool, device=device)
 
     def _checked(self, new_rows: Any) -> list[Tensor]:
