@@ -20,9 +20,11 @@ def test_values_and_gradients(device, form, reduction):
     assert_close(*((x, torch.autograd.grad(x.sum(), logits)) for x in (found, expected)))
 
 
-def test_certain_gates_and_masked_rows():
+@pytest.mark.parametrize("padding", [-100, math.nan, math.inf])
+def test_certain_gates_and_masked_rows(padding):
     logits = torch.tensor([math.inf, -math.inf, math.nan, -200], requires_grad=True)
-    loss = halt_loss(torch.tensor([1, 0, -100, 1]), logits=logits, mask=torch.tensor([1, 1, 0, 1]))
+    is_right, mask = torch.tensor([1, 0, padding, 1]), torch.tensor([1, 1, 0, 1])
+    loss = halt_loss(is_right, logits=logits, mask=mask)
     assert_close(
         (loss, *torch.autograd.grad(3 * loss, logits)),
         (torch.tensor(200 / 3), torch.tensor([0.0, 0, 0, -1])),

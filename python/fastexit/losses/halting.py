@@ -27,7 +27,7 @@ def _cross_entropies(*args: Any) -> list[Tensor]:
     gate = Gates(*fields)
     values = gate.values.to(result_dtype(gate.values.dtype))
     if mask is not None:
-        values, is_right = values.where(mask[..., None], 0.5), is_right * mask
+        values, is_right = values.where(mask[..., None], 0.5), is_right.masked_fill(~mask, 0)
     if values.is_cpu:
         check_gate_values(gate._replace(values=values))
         check_values("is_right must hold only 0 and 1", is_right, lambda x: (x != 0) & (x != 1))
