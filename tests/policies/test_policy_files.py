@@ -38,6 +38,16 @@ def test_round_trip(tmp_path, policy):
     assert os.listdir(tmp_path) == ["policy.json"]
 
 
+@pytest.mark.parametrize("rule", [None, "full"])
+def test_for_rule_replaces_the_rules_of_members_too(tmp_path, rule):
+    policy = p.AnyOf(p.AllOf(p.KlBelow(0.1).for_rule("skip")), p.FixedDepth(3))
+    changed = policy.for_rule(rule)
+    assert changed == policy
+    for one, rules in (policy, {"skip"}), (changed, {rule} - {None}):
+        one.save(tmp_path / "policy.json")
+        assert one.calibrated_under == p.load(tmp_path / "policy.json").calibrated_under == rules
+
+
 def test_kinds_differ():
     assert p.KlBelow(0.1) != p.EntropyBelow(0.1) and p.AnyOf(p.Act()) != p.AllOf(p.Act())
 

@@ -48,6 +48,12 @@ class Combination(Policy):
     def calibrated_under(self) -> frozenset[str]:
         return super().calibrated_under.union(*(x.calibrated_under for x in self.policies))
 
+    def for_rule(self, cache_rule: str | None) -> Policy:
+        members = tuple(x.for_rule(None) if x.calibrated_under else x for x in self.policies)
+        own = super().for_rule(cache_rule)
+        object.__setattr__(own, "policies", members)
+        return own
+
     def seeded(self, generator: torch.Generator) -> Policy:
         members = tuple(policy.seeded(generator) for policy in self.policies)
         if all(map(is_, members, self.policies)):

@@ -55,7 +55,9 @@ def _decode(entry: object, nesting: int = 0) -> Any:
     if RULE in entry:
         if not isinstance(rule := entry[RULE], str | None):
             raise ValueError(f'"{RULE}" must be the name of a cache rule, got {rule!r:.60}')
-        return _decode({key: entry[key] for key in entry if key != RULE}, nesting).for_rule(rule)
+        policy = _decode({key: entry[key] for key in entry if key != RULE}, nesting)
+        object.__setattr__(policy, "_calibrated_under", rule)  # Members keep their own rules.
+        return policy
     name, given = entry.get("type"), {key: entry[key] for key in entry if key != "type"}
     if not isinstance(name, str) or name not in _KINDS:
         raise ValueError(f'"type" must be one of {", ".join(sorted(_KINDS))}, got {name!r:.60}')
