@@ -160,16 +160,9 @@ def check_mix(states: States, weights: Tensor) -> None:
         raise _wrong_weights(states, weights)
 
 
-def check_index(index: Tensor, rows: torch.Size, device: torch.device) -> None:
-    check_dtype("index", index, (torch.int64,))
-    check_device("index", index, device)
-    if index.shape != rows:
-        raise ValueError(f"index must have shape {list(rows)}, got {list(index.shape)}")
-
-
 def check_select(states: States, index: Tensor) -> None:
     check_states(states)
-    check_index(index, states.rows(), states.tensors[0].device)
+    check_like("index", index, states.rows(), states.tensors[0], torch.int64)
 
 
 def check_index_values(index: Tensor, rounds: int) -> None:

@@ -12,8 +12,8 @@ from fastexit.looped.cache import as_indices
 from fastexit.looped.loop import Loop
 from fastexit.looped.observer import Observer
 from fastexit.looped.stages import Model, State
+from fastexit.policies.base import check_stop
 from fastexit.runtime.layout import Layout, check_like, check_rows
-from fastexit.runtime.rounds import check_stop
 
 _MEMORY = "the policy's memory"
 _POSITIONS_AHEAD = 1024

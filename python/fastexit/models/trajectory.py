@@ -15,10 +15,9 @@ from fastexit.looped.observer import READOUT_SIGNALS, STATE_SIGNALS, Observer
 from fastexit.looped.rules import RULES
 from fastexit.looped.stages import Model, State, tensors_of
 from fastexit.looped.unroll import Layout, Recomputation, Unroll
-from fastexit.policies.base import Policy
+from fastexit.policies.base import Policy, check_stop
 from fastexit.runtime.loop import run_adaptive
 from fastexit.runtime.packing import PackedTokens, keep_where
-from fastexit.runtime.rounds import check_stop
 
 
 @pytree

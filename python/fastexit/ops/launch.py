@@ -62,12 +62,6 @@ def are_plain(tensors: list[Tensor]) -> bool:
     return True
 
 
-def may_launch_directly(like: Tensor) -> bool:
-    """Whether, for plain tensors beside `like`, an op would do nothing but check and launch."""
-    is_idle = not torch.is_grad_enabled() and torch_internals.dispatcher_is_idle()
-    return is_idle and are_plain([like]) and has_kernels(like)
-
-
 def _cpu_scratch(size: int) -> Tensor:
     return torch_internals.empty_on_cpu((size,), (1,), torch.uint8)
 

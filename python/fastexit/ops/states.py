@@ -7,12 +7,12 @@ In their schemas, `states` holds one [..., rounds, hidden] tensor when `stacked`
 from collections.abc import Sequence
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from fastexit._core.checks import check_dtype
 from fastexit._core.states import (
     States,
-    check_index,
     check_index_values,
     check_like,
     check_mix,
@@ -191,7 +191,7 @@ def _allocate_select_gradients(
     if not grad.dim():
         raise ValueError("the gradient must be [..., hidden], got a scalar")
     check_rounds(rounds)
-    check_index(index, grad.shape[:-1], grad.device)
+    check_like("index", index, grad.shape[:-1], grad, torch.int64)
     return _empty_gradients(grad, rounds, stacked, rounds_first)
 
 
@@ -240,7 +240,6 @@ def mix_states(states: Tensor | Sequence[Tensor], weights: Tensor, *, dim: int =
         dim: The rounds axis of the weights, as in the gate ops. Stacked states have it in the same
             place, so `torch.stack(states)` goes with 0.
 
-    >>> import torch
     >>> states = torch.tensor([[1.0], [2.0], [3.0], [4.0]])
     >>> mix_states(states, torch.tensor([0.2, 0.5, 0.3, 0.0]))
     tensor([2.1000])
@@ -258,7 +257,6 @@ def interpolate_states(
     The arguments are those of `mix_states`. A round is not read if its weight is 0 or a later
     weight is 1.
 
-    >>> import torch
     >>> states = torch.tensor([[1.0], [2.0], [3.0], [4.0]])
     >>> interpolate_states(states, torch.tensor([0.2, 0.5, 0.3, 0.0]))
     tensor([1.6700])
@@ -281,7 +279,6 @@ def select_states(
         validate: On CUDA, waits for the device so that an index out of range raises, as it always
             does on the CPU. Otherwise such an index is clamped.
 
-    >>> import torch
     >>> first, second = torch.tensor([[1.0], [2.0]]), torch.tensor([[10.0], [20.0]])
     >>> select_states([first, second], torch.tensor([1, 0]))
     tensor([[10.],

@@ -137,9 +137,7 @@ class Policy(ABC):
         memory = self.start(rows, like.device)
         for round_index in range(rounds - 1):
             memory, stop = self.step(memory, flat[:, round_index], round_index)
-            if not isinstance(stop, Tensor) or stop.dtype != torch.bool or stop.shape != (rows,):
-                found = f"{stop.dtype} {list(stop.shape)}" if isinstance(stop, Tensor) else stop
-                raise TypeError(f"step must return stop as a bool tensor [{rows}], got {found}")
+            check_stop(stop, rows)
             index = torch.where(stop, index.clamp(max=round_index), index)
         return index.view(like.shape[:-1])
 
@@ -264,6 +262,15 @@ def check_one_round(name: str, values: Tensor, round_index: int | Tensor, memory
         raise ValueError(
             f"round_index must be an int or have shape {list(values.shape)}, "
             f"got {list(round_index.shape)}"
+        )
+
+
+def check_stop(stop: object, rows: int) -> None:
+    if not isinstance(stop, Tensor) or stop.dtype is not torch.bool or stop.shape != (rows,):
+        found = f"{stop.dtype} {list(stop.shape)}" if isinstance(stop, Tensor) else repr(stop)
+        raise ValueError(
+            f"the policy must give stop as a bool tensor [{rows}], from signals with one value "
+            f"for each row of the batch, got {found}"
         )
 
 

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from fastexit._core.checks import as_tensor
+from fastexit._core.checks import as_tensor, check_generator
 from fastexit._core.signals import GATE, Signals, read_gate, recorded_like
 from fastexit.ops import gate_round
 from fastexit.ops.halt import act, sample_exit, threshold_exit
@@ -104,10 +104,7 @@ class Sampled(GateRule):
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        if not isinstance(self.generator, torch.Generator | None):
-            raise TypeError(
-                f"generator must be a torch.Generator or None, got {type(self.generator).__name__}"
-            )
+        check_generator(self.generator)
 
     def seeded(self, generator: torch.Generator) -> "Sampled":
         own = copy(self)

@@ -37,6 +37,16 @@ def log_or_minus_infinity(x: Tensor) -> Tensor:
     return torch.where(x == 0, -inf, torch.where(x == 0, 1, x).log())
 
 
+def stop_and_stay(gates: Tensor, logits: bool) -> tuple[Tensor, Tensor]:
+    """The chances of stopping and of staying."""
+    if not logits:
+        return gates, 1 - gates
+    # The derivative of sigmoid rounds to 0 for large arguments, so it only sees negative ones.
+    unlikely = minus_magnitude(gates).sigmoid()
+    stop = torch.where(gates < 0, unlikely, 1 - unlikely)
+    return stop, torch.where(gates < 0, 1 - unlikely, unlikely)
+
+
 class Distribution:
     def __init__(self, gates: Gates) -> None:
         values = gates.values.to(result_dtype(gates.values.dtype))
@@ -58,15 +68,7 @@ class Distribution:
         self.forced = torch.where(self.round == self.last, self.always, self.unforced)
 
     def chances(self, gates: Tensor) -> tuple[Tensor, Tensor]:
-        """The chances of stopping and of staying."""
-        if not self.logits:
-            return gates, 1 - gates
-        # The derivative of sigmoid rounds to 0 for large arguments, so it only sees negative ones.
-        unlikely = minus_magnitude(gates).sigmoid()
-        return (
-            torch.where(gates < 0, unlikely, 1 - unlikely),
-            torch.where(gates < 0, 1 - unlikely, unlikely),
-        )
+        return stop_and_stay(gates, self.logits)
 
     def log_chances(self, gates: Tensor) -> tuple[Tensor, Tensor]:
         if not self.logits:

@@ -7,7 +7,7 @@ from torch import Tensor
 
 from fastexit._core.checks import result_dtype
 from fastexit._core.gates import is_bad_probability
-from fastexit.reference.distribution import minus_magnitude
+from fastexit.reference.distribution import stop_and_stay
 from fastexit.reference.exit_rules import choose
 
 
@@ -23,12 +23,7 @@ class Round:
         self.is_ignored = index < min_rounds - 1
         gates = torch.where(self.is_ignored, never, gates)
         self.has_mass, self.is_certain = gates > never, gates == always
-        if logits:
-            unlikely = minus_magnitude(gates).sigmoid()
-            self.stop = torch.where(gates < 0, unlikely, 1 - unlikely)
-            self.stay = torch.where(gates < 0, 1 - unlikely, unlikely)
-        else:
-            self.stop, self.stay = gates, 1 - gates
+        self.stop, self.stay = stop_and_stay(gates, logits)
         self.tie_slack = (index + 1) * (0 if logits else torch.finfo(gates.dtype).eps)
 
     def recall(self, memory: Tensor) -> tuple[Tensor, ...]:

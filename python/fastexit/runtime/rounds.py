@@ -13,7 +13,7 @@ from fastexit._core.results import pytree
 from fastexit._core.signals import Signals, read_gate
 from fastexit._core.torch_internals import tree_map_only
 from fastexit.ops.states import mix_states
-from fastexit.policies.base import as_policy, describe
+from fastexit.policies.base import as_policy, check_stop, describe
 from fastexit.runtime.layout import Layout, check_like, check_rows
 
 # (state, round_index) -> (state, the signals of this round)
@@ -150,15 +150,6 @@ class Rounds:
         *sums, remainder = outputs[: len(self.mixture)]
         sums = [x.to(dtype) for x, dtype in zip(sums, self._mix_dtypes, strict=True)]
         return AdaptiveResult(state, index, self._mix_layout.build(sums), index + 1 + remainder)
-
-
-def check_stop(stop: object, rows: int) -> None:
-    if not isinstance(stop, Tensor) or stop.dtype is not torch.bool or stop.shape != (rows,):
-        found = f"{stop.dtype} {list(stop.shape)}" if isinstance(stop, Tensor) else repr(stop)
-        raise ValueError(
-            f"the policy must give stop as a bool tensor [{rows}], from signals with one value "
-            f"for each row of the batch, got {found}"
-        )
 
 
 def _check_returned(returned: Any) -> None:

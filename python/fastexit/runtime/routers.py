@@ -12,9 +12,9 @@ from torch.utils.module_tracker import ModuleTracker
 from fastexit._core.autocast import without_autocast
 from fastexit._core.checks import as_float, as_tensor, result_dtype
 from fastexit._core.compiling import one_graph_per_round
-from fastexit._core.gates import MAX_ROUNDS
 from fastexit._core.limits import as_size
 from fastexit._core.results import pytree
+from fastexit.runtime.arguments import as_rounds
 from fastexit.runtime.packing import PackedTokens
 
 # (the routed tokens [tokens, hidden], round_index, rows [tokens], positions [tokens]) -> as many
@@ -87,7 +87,7 @@ class ExpertChoiceRouter(nn.Module):
         self, hidden_size: int, rounds: int, *, scale: float = 0.1, auxiliary_weight: float = 0.001
     ) -> None:
         super().__init__()
-        self.rounds = as_size("rounds", rounds, MAX_ROUNDS)
+        self.rounds = as_rounds("rounds", rounds)
         self.scale = as_float("scale", scale)
         self.auxiliary_weight = as_float("auxiliary_weight", auxiliary_weight)
         self._was_causal = False
@@ -166,7 +166,7 @@ class TokenChoiceRouter(nn.Module):
         self, hidden_size: int, rounds: int, *, balance_weight: float = 0.1, z_weight: float = 0.001
     ) -> None:
         super().__init__()
-        self.rounds = as_size("rounds", rounds, MAX_ROUNDS)
+        self.rounds = as_rounds("rounds", rounds)
         self.balance_weight = as_float("balance_weight", balance_weight)
         self.z_weight = as_float("z_weight", z_weight)
         self.score = nn.Linear(as_size("hidden_size", hidden_size), rounds, bias=False)

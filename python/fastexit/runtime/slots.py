@@ -7,7 +7,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from fastexit._core.checks import as_float, check_device, check_values
+from fastexit._core.checks import as_float, check_device, check_generator, check_values
 from fastexit._core.gates import check_gate_values
 from fastexit.losses.halting import parse_halt_gate
 from fastexit.runtime.arguments import as_count, as_rounds, check_group
@@ -67,10 +67,7 @@ class TrainingSlots:
             )
         if not 0 <= as_float("exploration", exploration) <= 1:
             raise ValueError(f"exploration must be in [0, 1], got {exploration}")
-        if not isinstance(generator, torch.Generator | None):
-            raise TypeError(
-                f"generator must be a torch.Generator or None, got {type(generator).__name__}"
-            )
+        check_generator(generator)
         check_group(group)
         self._examples, self._batch_size = examples, as_count("batch_size", batch_size)
         self._max_rounds, self._exploration = as_rounds("max_rounds", max_rounds), exploration
