@@ -257,3 +257,19 @@ def test_hindsight_refuses_to_run_live(selector):
 def test_mistakes_are_named(attempt, message):
     with pytest.raises((TypeError, ValueError), match=message):
         attempt()
+
+
+@pytest.mark.parametrize("kind", [p.AnyOf, p.AllOf])
+def test_a_combination_does_not_broadcast_a_signal_with_too_few_rows(kind):
+    policy = kind(p.FixedDepth(2), p.EntropyBelow(0.5))
+    with pytest.raises(ValueError, match=r"same rows.*\[\[3\], \[1\]\]"):
+        policy.step(policy.start(3), fx.Signals(entropy=torch.zeros(1)), 0)
+
+
+def test_decide_refuses_a_stop_that_is_not_bool():
+    class Scored(SecondSure, p.Policy):
+        def step(self, memory, signals, round_index):
+            return memory, signals.confidence
+
+    with pytest.raises(ValueError, match=r"bool tensor \[3\].*float32"):
+        Scored().decide(fx.Signals(confidence=torch.ones(3, 2)))

@@ -71,7 +71,14 @@ class Combination(Policy):
             policy.step(own, signals, round_index)
             for policy, own in zip(self.policies, memory, strict=True)
         ]
-        return tuple(own for own, _ in steps), reduce(type(self)._join, [stop for _, stop in steps])
+        stops = [stop for _, stop in steps]
+        for stop in stops[1:]:
+            if stop.shape != stops[0].shape:  # Broadcasting would let one value decide every row.
+                raise ValueError(
+                    f"each policy in {self} must give stop for the same rows, from signals with "
+                    f"one value a row, got shapes {[list(x.shape) for x in stops]}"
+                )
+        return tuple(own for own, _ in steps), reduce(type(self)._join, stops)
 
 
 @savable
