@@ -102,3 +102,8 @@ def trained_weight(rank, wrapper, alpha):
 @pytest.mark.parametrize("wrapper", ["ddp", "fsdp"])
 def test_two_ranks_train_as_one_process(wrapper, alpha):
     assert_close(run_on_ranks(trained_weight, wrapper, alpha), [trained_weight(0, None, alpha)] * 2)
+
+
+def test_a_seed_is_not_a_generator():
+    with pytest.raises(TypeError, match=r"generator must be a torch\.Generator or None, got int"):
+        progressive_loss(lambda x, _: x, torch.ones(()), torch.abs, max_rounds=2, generator=0)

@@ -59,6 +59,12 @@ def test_two_sources_of_draws():
         fx.sample_exit(probs=GATES, generator=torch.Generator(), uniform=ROWS / 2)
 
 
+@pytest.mark.parametrize("sample_exit", [fx.sample_exit, fx.reference.sample_exit])
+def test_a_seed_is_not_a_generator(sample_exit):
+    with pytest.raises(TypeError, match=r"generator must be a torch\.Generator or None, got int"):
+        sample_exit(probs=GATES, generator=0)
+
+
 def arguments_with(name, value, device):
     arguments = {
         "probs": torch.full((71, 4), 0.5, device=device),

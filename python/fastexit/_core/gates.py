@@ -13,6 +13,7 @@ from fastexit._core.checks import (
     as_tensor,
     check_choice,
     check_dtype,
+    check_generator,
     check_per_row,
     check_values,
     result_dtype,
@@ -87,6 +88,7 @@ def parse_draws(gates: Gates, generator: torch.Generator | None, uniform: Tensor
         dtype = result_dtype(values.dtype)
         if generator is None:  # torch.compile cannot trace the overload that takes a generator.
             return torch.rand(values.shape[:-1], dtype=dtype, device=values.device)
+        check_generator(generator)
         return torch.rand(values.shape[:-1], dtype=dtype, device=values.device, generator=generator)
     if generator is not None:
         raise TypeError("give at most one of generator= and uniform=, got both")

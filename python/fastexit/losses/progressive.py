@@ -9,7 +9,7 @@ import torch.distributed as dist
 from torch import Tensor
 
 from fastexit._core.autocast import without_gradients
-from fastexit._core.checks import as_float
+from fastexit._core.checks import as_float, check_generator
 from fastexit._core.compiling import one_graph_per_round
 from fastexit._core.gates import MAX_ROUNDS
 from fastexit._core.limits import as_size
@@ -68,6 +68,7 @@ def progressive_loss(
     max_rounds, alpha = as_size("max_rounds", max_rounds, MAX_ROUNDS), as_float("alpha", alpha)
     if not 0 <= alpha <= 1:
         raise ValueError(f"alpha must be in [0, 1], got {alpha}")
+    check_generator(generator)
 
     def run(state: State, rounds: range) -> State:
         with one_graph_per_round(max_rounds):
