@@ -1,4 +1,4 @@
-"""Keeps autocast away from code that only moves values, and its cache fit for training."""
+"""Turns autocast off where it gets in the way, and clears its weight cache after `no_grad`."""
 
 from contextlib import AbstractContextManager, nullcontext
 

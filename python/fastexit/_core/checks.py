@@ -1,4 +1,4 @@
-"""Checks of arguments that any op may take. Each error names the argument and what came."""
+"""Checks of arguments that any op may take. Each error names the argument and its value."""
 
 from collections.abc import Callable
 from numbers import Integral, Real
@@ -91,9 +91,9 @@ def check_values(
     """Reads the values on the host, so it does nothing while a graph is traced."""
     if torch.compiler.is_compiling() or get_proxy_mode() is not None:
         return
-    # Outside vmap and its kin, where a check may depend on the data.
+    # Unwrapped, since torch.func's transforms do not allow a branch on the data.
     values = torch.func.debug_unwrap(tensor)
-    if hasattr(values, "device_mesh"):  # A DTensor's own rows.
+    if hasattr(values, "device_mesh"):  # Each rank checks its own shard of a DTensor.
         values = cast(Any, values).to_local()
     values = values.detach()
     if type(values) is not Tensor or values.is_meta:

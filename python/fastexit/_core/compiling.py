@@ -1,4 +1,4 @@
-"""Keeps a compiled step right, and compiled, when a loop hands it `round_index` as a plain int."""
+"""Settings of torch.compile for a loop that passes its step `round_index` as a plain int."""
 
 from typing import Any
 
@@ -10,8 +10,8 @@ from fastexit._core.torch_internals import dynamo_config
 class one_graph_per_round:
     """Inside, torch.compile takes ints as constants, and each round has its own recompile limit.
 
-    Left alone, it makes an int symbolic once that has changed, and then formats it wrongly:
-    `f"{round_index}"` equals no string. With `dynamic=False` it stops compiling at the ninth round.
+    By default it makes an int symbolic once its value has changed, and `f"{round_index}"` then
+    gives a wrong string. With `dynamic=False` it would hit its recompile limit at the ninth round.
     A step that never reads its index still has one graph.
     """
 

@@ -1,4 +1,4 @@
-"""Paths as people type them, and files that are written whole or not at all."""
+"""Path arguments, and atomic writes: a temporary file, the draft, is renamed over the target."""
 
 import errno
 import os
@@ -19,7 +19,7 @@ def as_path(path: AnyPath) -> Path:
 
 
 def check_target(path: AnyPath, target: Path) -> None:
-    """A rename would replace what a plain write refuses to touch."""
+    """Raises where a plain write would fail, since a rename would replace the target anyway."""
     if target.is_symlink():
         return
     if target.is_dir() or os.fspath(path).endswith(os.sep):
@@ -36,7 +36,7 @@ def check_target(path: AnyPath, target: Path) -> None:
 
 @contextmanager
 def reported_as(path: AnyPath) -> Iterator[None]:
-    """The system's errors name the user's path, and not a draft of it."""
+    """Makes an `OSError` name the user's path in place of the temporary file."""
     try:
         yield
     except OSError as error:
@@ -47,7 +47,7 @@ def reported_as(path: AnyPath) -> Iterator[None]:
 
 @contextmanager
 def locked(path: Path) -> Iterator[None]:
-    """One writer at a time, so that each may clear away the drafts that it finds.
+    """A lock file, so that a writer can safely delete temporary files that others left behind.
 
     The system frees the lock of a killed process, and the next holder removes its file.
     """
@@ -84,7 +84,7 @@ def remove_drafts(folder: Path) -> None:
 def drafting(draft: Path, target: Path) -> Iterator[Path]:
     """Once written, `draft` is on disk, with the mode that a plain write of `target` leaves."""
     draft.touch()
-    # Only its owner can read what safetensors makes.
+    # safetensors would leave a file that only its owner can read.
     mode = (target if target.exists() and not target.is_symlink() else draft).stat().st_mode
     yield draft
     with draft.open("rb+") as file:

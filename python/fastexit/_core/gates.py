@@ -1,4 +1,4 @@
-"""The arguments of the gate ops: how they are given, and what makes them wrong."""
+"""Parses and checks the arguments of the gate ops."""
 
 from typing import Literal, NamedTuple
 
@@ -25,7 +25,7 @@ MAX_ROUNDS = 65536
 
 
 class Gates(NamedTuple):
-    """Every gate op's schema starts with these fields. Rounds are last, unless a `dim` says not."""
+    """Every gate op's schema starts with these fields. Rounds are last unless `dim` is given."""
 
     values: Tensor
     logits: bool
@@ -82,7 +82,9 @@ def parse_threshold(threshold: float | Tensor) -> tuple[float | None, Tensor | N
     return as_float("threshold", threshold), None
 
 
-def parse_draws(gates: Gates, generator: torch.Generator | None, uniform: Tensor | None) -> Tensor:
+def parse_uniform(
+    gates: Gates, generator: torch.Generator | None, uniform: Tensor | None
+) -> Tensor:
     if uniform is None:
         values = gates.values
         dtype = result_dtype(values.dtype)
@@ -146,7 +148,7 @@ def is_bad_threshold(values: Tensor) -> Tensor:
     return ~((values > 0) & (values <= 1))
 
 
-def is_bad_draw(values: Tensor) -> Tensor:
+def is_bad_uniform(values: Tensor) -> Tensor:
     return ~((values >= 0) & (values < 1))
 
 
@@ -161,4 +163,4 @@ def check_gate_values(
     if thresholds is not None:
         check_values("threshold must be in (0, 1]", thresholds, is_bad_threshold)
     if uniform is not None:
-        check_values("uniform must be in [0, 1)", uniform, is_bad_draw)
+        check_values("uniform must be in [0, 1)", uniform, is_bad_uniform)

@@ -1,4 +1,4 @@
-"""The arguments of the fused output head: how they are given, and what makes them wrong."""
+"""Parses and checks the arguments of the fused output head."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -43,7 +43,7 @@ class Head(NamedTuple):
     weight: Tensor
     bias: Tensor | None
     dtype: torch.dtype
-    """Of the matrix products."""
+    """The dtype of the matmuls."""
 
     def as_states(self) -> States:
         return States(self.states, self.stacked)
@@ -56,7 +56,7 @@ class Targets(NamedTuple):
     counted: Tensor
 
 
-def _product_dtype(state: Tensor, weight: Tensor, bias: Tensor | None) -> torch.dtype:
+def _matmul_dtype(state: Tensor, weight: Tensor, bias: Tensor | None) -> torch.dtype:
     """What `torch.nn.functional.linear` would multiply in."""
     dtypes = [x.dtype for x in (state, weight, bias) if x is not None]
     kind = state.device.type
@@ -83,7 +83,7 @@ def parse_head(
                 f"{name} must be a plain tensor, got a DTensor. Under fully_shard, make this call "
                 "in the forward of a sharded module, and do not shard its head on its own"
             )
-    head = Head(tensors, stacked, weight, bias, _product_dtype(tensors[0], weight, bias))
+    head = Head(tensors, stacked, weight, bias, _matmul_dtype(tensors[0], weight, bias))
     check_head(head)
     return head
 
@@ -144,7 +144,7 @@ def as_readout(outputs: Sequence[Tensor]) -> LinearReadout:
 
 
 class Route(NamedTuple):
-    """The kernels or the reference."""
+    """The functions that `run_head_objective` calls: either the kernels or their references."""
 
     exit_mass: Callable[..., Tensor]
     expected_loss: Callable[..., Tensor]
@@ -184,7 +184,7 @@ def run_head_objective(
     exits: dict[str, Any],
     **terms: Any,
 ) -> Tensor | tuple[Tensor, Tensor]:
-    """The objective is linear in the losses: the head gives their part, and the gates the rest.
+    """Adds the head's sum(mass * losses) to the terms that depend on the gates alone.
 
     `exits` are the keywords of `exit_mass`, and `terms` those that `expected_loss` adds.
     """

@@ -1,4 +1,4 @@
-"""Sizes that only a mistake exceeds. Building them would take hours, or all the memory."""
+"""Sizes that only a mistake exceeds. Building anything larger would take hours, or all memory."""
 
 from fastexit._core.checks import as_int
 

@@ -1,4 +1,4 @@
-"""The arguments of the losses: how they are given, what makes them wrong, and their reduction."""
+"""Parses and checks the arguments of the losses, and reduces their rows."""
 
 from collections.abc import Callable
 from math import isfinite
@@ -87,14 +87,14 @@ def _is_capturing(device: torch.device) -> bool:
 
 
 def upload_prior(prior: Tensor, device: torch.device) -> Tensor:
-    """A CUDA graph cannot hold a copy from pageable memory, but can hold numbers to fill in."""
+    """A CUDA graph cannot capture a copy from pageable memory, so there each value is a `fill_`."""
     if not _is_capturing(device) or prior.is_pinned():
         return prior.to(device, non_blocking=True)
     if prior.requires_grad:
         raise ValueError(f"to be learned in a CUDA graph, prior must be on {device}, got the CPU")
     uploaded = torch.empty(prior.shape, dtype=prior.dtype, device=device)
-    for place, value in zip(uploaded.view(-1), prior.flatten().tolist(), strict=True):
-        place.fill_(value)
+    for element, value in zip(uploaded.view(-1), prior.flatten().tolist(), strict=True):
+        element.fill_(value)
     return uploaded
 
 
@@ -109,7 +109,10 @@ def run_objective(
     reduction: str,
     **weights: float | Tensor,
 ) -> Tensor:
-    """The loss is linear in its weights, so one that is a tensor scales a pass of its own."""
+    """The kernel takes its weights as floats, so each one that is a tensor costs one more pass.
+
+    That pass has a weight of 1 and is scaled afterwards, since the loss is linear in its weights.
+    """
     check_loss_tail(tail)
     losses, values, summed = parse_losses(losses, gates, dim), gates.values, is_summed(reduction)
     if (losses.dtype is torch.float64) != (values.dtype is torch.float64):
@@ -188,7 +191,7 @@ def check_prior_values(prior: Tensor | None) -> None:
 
 
 def check_prior_cut(gates: Gates, prior: Tensor | None, mask: Tensor | None) -> None:
-    """What `max_rounds` leaves of a prior is renormalized, which takes some mass."""
+    """`max_rounds` cuts the prior and renormalizes it, so the part that is left must have mass."""
     if prior is None:
         return
     rounds = prior.numel()
@@ -220,5 +223,5 @@ def is_summed(reduction: str) -> bool:
 
 
 def reduced(outputs: list[Tensor], reduction: str) -> Tensor:
-    """From what `masked_rows` gives."""
+    """Applies `reduction` to the outputs of `masked_rows`."""
     return outputs[0] / outputs[1].clamp(min=1) if reduction == "mean" else outputs[0]

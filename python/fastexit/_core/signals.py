@@ -17,7 +17,7 @@ from fastexit._core.results import ReadoutSignals, StateChange, pytree
 @pytree
 @dataclass(frozen=True, eq=False, kw_only=True)
 class Signals:
-    """What a deployed system can observe. There is no place for labels.
+    """What a deployed system can observe. It has no field for labels.
 
     Every field is optional. For one round each is [rows]; recorded, each is [..., rounds]. A signal
     that needs a previous round is NaN in the first. Indexing applies to every field.
@@ -196,7 +196,7 @@ def check_needs(signals: Signals, needs: Iterable[str], reader: object) -> None:
 
 
 def recorded_like(signals: Signals) -> Tensor:
-    """A field of recorded signals, once all are known to share its shape and device."""
+    """Checks that the recorded fields share one shape and device, and returns one of them."""
     found = present(check_signals(signals))
     if not found:
         raise ValueError("signals must hold at least one field, which gives their shape")

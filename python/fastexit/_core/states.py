@@ -1,4 +1,4 @@
-"""The arguments of the state and signal ops: how they are given, and what makes them wrong."""
+"""Parses and checks the arguments of the state and signal ops."""
 
 from collections.abc import Sequence
 from typing import NamedTuple
@@ -18,7 +18,7 @@ from fastexit._core.checks import (
 )
 from fastexit._core.gates import MAX_ROUNDS
 
-# The kernels keep positions in a row in 32 bits.
+# The kernels index the vocabulary with 32 bits.
 MAX_VOCABULARY = 2**30
 
 
@@ -49,8 +49,8 @@ def _promote_all(tensors: list[Tensor]) -> list[Tensor]:
     if all(tensor.dtype is tensors[0].dtype for tensor in tensors):
         return tensors
     dtype = tensors[0].dtype
-    for place, tensor in enumerate(tensors):
-        check_dtype(f"states[{place}]", tensor)
+    for position, tensor in enumerate(tensors):
+        check_dtype(f"states[{position}]", tensor)
         dtype = torch.promote_types(dtype, tensor.dtype)
     return [tensor.to(dtype) for tensor in tensors]
 
@@ -78,7 +78,7 @@ def parse_states(states: Tensor | Sequence[Tensor], dim: int) -> States:
 
 
 def parse_weights(states: States, weights: Tensor, dim: int) -> Tensor:
-    """[..., rounds] in full, in the dtype of the arithmetic."""
+    """Broadcast to [..., rounds], in the dtype of the arithmetic."""
     check_dtype("weights", as_tensor("weights", weights))
     shape = states.weight_shape()
     if dim != -1 and weights.dim() == len(shape):
@@ -100,7 +100,7 @@ def parse_weights(states: States, weights: Tensor, dim: int) -> Tensor:
 
 
 def parse_index(states: States, index: Tensor) -> Tensor:
-    """One int64 a row, in full."""
+    """Broadcast to one int64 a row."""
     rows, device = states.rows(), states.tensors[0].device
     check_per_row("index", as_tensor("index", index), rows, device, INTEGER_DTYPES)
     if index.dtype != torch.int64:
@@ -147,8 +147,8 @@ def check_states(states: States) -> None:
     _check_axes(states)
     check_rounds(states.rounds())
     first = states.tensors[0]
-    for place, state in enumerate(states.tensors[1:], 1):
-        check_like(f"states[{place}], like states[0],", state, first.shape, first)
+    for position, state in enumerate(states.tensors[1:], 1):
+        check_like(f"states[{position}], like states[0],", state, first.shape, first)
 
 
 def check_mix(states: States, weights: Tensor) -> None:

@@ -1,4 +1,4 @@
-"""Every private name of torch that the package uses, with its reason and its public stand-in."""
+"""Every private name of torch that the package uses, with its reason and its public fallback."""
 
 import sys
 from collections.abc import Callable
@@ -11,7 +11,7 @@ from torch.autograd import forward_ad
 from torch.overrides import has_torch_function_unary
 
 # torch has no public pytrees. Only these know the types that users register with torch, so they
-# have no stand-in.
+# have no fallback.
 from torch.utils._pytree import (
     register_pytree_node,
     tree_flatten,
@@ -47,7 +47,7 @@ current_stream: Callable[[int], int] = _find("_C._cuda_getCurrentRawStream") or 
     lambda index: torch.cuda.current_stream(index).cuda_stream
 )
 
-# What the dispatcher would act on. Going through it, which is the stand-in, adds two thirds to a
+# What the dispatcher would act on. The fallback, always going through it, adds two thirds to a
 # decode-size `halt`.
 _keys_of_thread = _find("_C._dispatch_tls_local_include_set")
 _is_profiling = _find("_C._autograd._profiler_enabled")
@@ -69,7 +69,7 @@ def dispatcher_is_idle() -> bool:
     )
 
 
-# For a decoding pass, which asks some twenty times a layer. Without it, a mode is assumed.
+# A decoding pass calls this about twenty times a layer. The fallback assumes that a mode is on.
 count_dispatch_modes: Callable[[], int] = _find("_C._len_torch_dispatch_stack") or (lambda: 1)
 
 
@@ -80,12 +80,12 @@ def explain_graph_break(reason: str) -> None:
 
 
 def assert_in_graph(condition: Tensor, message: str) -> None:
-    """No public call checks a value inside a graph without a host sync, so this has no stand-in."""
+    """No public call checks a value inside a graph without a host sync, so this has no fallback."""
     torch._assert_async(condition, message)
 
 
 def has_forward_hooks(module: nn.Module) -> bool:
-    """torch has no public way to list hooks, so this has no stand-in."""
+    """torch has no public way to list hooks, so this has no fallback."""
     every = torch.nn.modules.module
     return bool(
         module._forward_hooks
@@ -110,12 +110,12 @@ def sharded_modules() -> list[nn.Module]:
 
 
 def process_groups(module: Any) -> list["dist.ProcessGroup"]:
-    """One for each axis of its meshes. Its weights cannot tell, as they may be gathered now."""
+    """One for each axis of an FSDP2 module's meshes. Its weights have no mesh while gathered."""
     state = module._get_fsdp_state()
     sets = getattr(state, "_fsdp_param_groups", None) or filter(None, [state._fsdp_param_group])
     return [group for weights in sets for group in weights.mesh_info.mesh.get_all_groups()]
 
 
 def count_writes(tensor: Tensor) -> int:
-    """How often it was changed in place, which nothing public tells. 0 if it keeps no count."""
+    """The version counter, which counts writes in place. An inference tensor has none: 0."""
     return 0 if tensor.is_inference() else tensor._version

@@ -5,11 +5,11 @@ import torch
 
 @torch.compiler.assume_constant_result  # type: ignore[untyped-decorator]
 def is_exporting() -> bool:
-    """Asked outside the trace. Inside it, torch 2.10 says yes under torch.compile too."""
+    """Evaluated outside the trace. Inside it, torch 2.10 returns True under torch.compile too."""
     return torch.compiler.is_exporting()
 
 
 @torch.compiler.assume_constant_result  # type: ignore[untyped-decorator]
 def is_in_onnx_export() -> bool:
-    """Inside the trace, as in a branch of `torch.cond`, torch always says no."""
+    """Evaluated outside the trace. Inside it, as in `torch.cond`, torch always returns False."""
     return torch.onnx.is_in_onnx_export()

@@ -34,8 +34,8 @@ def _best_within(curve: Sweep, mean_rounds: Tensor, loss: Tensor, budget: float 
     return int((loss <= loss.min() + tolerance(curve)).nonzero()[-1])
 
 
-def _agreed(given: Callable[[], Constraint], group: Group) -> Constraint:
-    """Checked together, or a rank would wait for one that raised, or deploy another policy."""
+def _same_on_every_rank(given: Callable[[], Constraint], group: Group) -> Constraint:
+    """All ranks check together, so none hangs on one that raised, or gets a different policy."""
     first, *others = from_every_rank(group, given)
     for rank, other in enumerate(others, 1):
         if other != first:
@@ -106,10 +106,10 @@ def calibrate(
             data = signals
         rows = as_rows(data, mask, group, correct=correct, loss=loss, cluster=cluster)
         if policy is None:
-            rows.check_whole("calibrate")
+            rows.check_full_depth("calibrate")
         return rows_for(constraint, rows)
 
-    constraint = _agreed(as_constraint, group)
+    constraint = _same_on_every_rank(as_constraint, group)
     swept = sweep_rows(kind, partial(read, None), None, min_rounds, group)
     curve, reruns = swept.sweep, Reruns(swept, read, group)
     can_rerun = callable(signals) and curve.cache_rule not in INDEPENDENT_RULES

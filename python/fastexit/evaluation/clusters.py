@@ -1,9 +1,9 @@
-"""Cluster numbers that the library makes, which hold only within their own recording.
+"""Default cluster numbers, which are local to their own recording.
 
-A user's numbers name the same document in every batch and on every rank. The library's start from
-0 in each recording, so they must be moved apart where recordings are joined. The mark that tells
-the two apart is on the tensor: it survives `dataclasses.replace` of any other field, and goes when
-the user gives other numbers. Losing it can only merge clusters, which widens intervals.
+A user's numbers name the same document in every batch and on every rank. The default ones start
+from 0 in each recording, so they need an offset when recordings are joined. An attribute on the
+tensor marks them: it survives `dataclasses.replace` of any other field, and is gone once the user
+gives other numbers. Losing it can only merge clusters, which widens intervals.
 """
 
 import torch

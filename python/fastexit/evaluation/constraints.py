@@ -71,7 +71,7 @@ def checked(given: Constraint) -> Constraint:
 
 
 def rows_for(constraint: Constraint, rows: Rows) -> Rows:
-    """Without the labels that play no part, which would cost a sort."""
+    """Checks the labels that the constraint needs, and drops the rest, which would cost a sort."""
     if limits := constraint.limits():
         wanted = {"correct" if "accuracy" in name else "loss": name for name in limits}
     else:

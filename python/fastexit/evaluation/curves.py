@@ -78,7 +78,7 @@ class Sweep:
 
 
 class SweptRows(NamedTuple):
-    """A sweep, with what a guarantee needs to go back to this rank's rows."""
+    """A sweep, with this rank's rows and the limits that the tests of a guarantee need."""
 
     sweep: Sweep
     rows: Rows
@@ -100,7 +100,7 @@ def _candidates(rule: ThresholdRule, shards: Sequence[Tensor]) -> Tensor:
     low, high = keys[:-1], keys[1:]
     middle = low / 2 + high / 2
     halfway = rule.settings(torch.where(middle < high, middle, low))
-    # Where a setting is coarser than the keys, halfway may round out of its gap, and its start not.
+    # Where settings are coarser than keys, the midpoint may round out of its gap. Use the low end.
     reached = rule.limits(halfway, keys.dtype)
     inner = torch.where((reached >= low) & (reached < high), halfway, rule.settings(low))
     # A setting just past 0 would be subnormal, and a process that flushes those would read it as 0.
@@ -129,7 +129,7 @@ def _as_settings(thresholds: Any, rule: ThresholdRule, make: Callable[[float], P
 
 
 def _fixed_sums(right: Tensor | None, loss: Tensor | None) -> dict[str, float]:
-    """Of the figures that no setting changes."""
+    """The sums at full depth and for the oracle, which no setting changes."""
     sums: dict[str, float] = {}
     if right is not None:
         sums["final_accuracy"] = int(right[-1].count_nonzero())
@@ -148,7 +148,7 @@ def _widened(loss: Tensor) -> Tensor:
 def sweep_rows(
     kind: type[Policy], read: Callable[[], Rows], thresholds: Any, min_rounds: int, group: Group
 ) -> SweptRows:
-    """Takes rows as independent. The caller checks whether they speak for the policies."""
+    """Assumes that no exit changes another row. The caller checks that the cache rule agrees."""
     rows: Rows
     rule: ThresholdRule
     dtype: torch.dtype
@@ -160,7 +160,7 @@ def sweep_rows(
         rule = rule_for(kind, min_rounds, rows.signals)
         # Reading no rows gives the dtype, and names a missing signal on an empty shard too.
         dtype = rule.keys(rows.signals[:0]).dtype
-        rows.check_whole("a sweep")
+        rows.check_full_depth("a sweep")
         rows.check_depth(f"a policy with min_rounds={min_rounds}", min_rounds)
         right = None if rows.correct is None else sorted_keys.rounds_first(rows.correct)
         loss = None if rows.loss is None else _widened(rows.loss)

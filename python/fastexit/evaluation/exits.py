@@ -1,4 +1,4 @@
-"""Where a policy exits in each recorded row, if the recording can speak for that policy."""
+"""Where a policy exits in each recorded row, if the recording can score that policy."""
 
 import torch
 from torch import Tensor
@@ -53,11 +53,11 @@ def _index(policy: Policy | None, rows: Rows) -> Tensor:
         return recorded
     has_run = rows.exits_interact and policy.is_live and policy == rows.policy
     if has_run and (rows.rounds_run is not None or not rows.is_inferred):
-        return recorded  # Deciding again could round, or draw, differently.
+        return recorded  # Deciding again could round, or sample, differently.
     index = _decided(policy, rows)
     if rows.rounds_run is not None:
         lacking = index > recorded
-        # Its expectation reads every round. Only the very draws that made the recording do not.
+        # Its expected score needs every round, unless it repeats the exits that were recorded.
         if type(policy) is Sampled and not index.equal(recorded):
             lacking = rows.rounds_run < rows.shape[1]
         if lacking.any():
@@ -68,7 +68,7 @@ def _index(policy: Policy | None, rows: Rows) -> Tensor:
     if (depth := fixed_depth(policy, rows)) is not None:
         is_known = depth <= rows.known_depth
     else:
-        # A recording that does not hold its policy shows by its exits which one it was.
+        # If the recording does not hold its policy, accept one that gives the same exits.
         may_have_run = rows.policy is None or policy_name(rows.policy) == describe(policy)
         is_known = may_have_run and index.equal(recorded)
     if not is_known:
@@ -77,11 +77,11 @@ def _index(policy: Policy | None, rows: Rows) -> Tensor:
 
 
 def exit_chances(policy: Policy | None, rows: Rows) -> Tensor:
-    """Each row's chance of exiting at each round, on the CPU: bools, unless the policy draws."""
+    """Each row's chance of exiting at each round, on the CPU: bools, unless the policy samples."""
     if policy is not None:
         rows.check_depth(describe(policy), policy.depths[0])
         if not policy.is_live:
-            rows.check_whole(describe(policy))
+            rows.check_full_depth(describe(policy))
     if type(policy) is Sampled and rows.rounds_run is None and not rows.exits_interact:
         return _exit_mass(policy, rows)
     return _index(policy, rows)[:, None] == torch.arange(rows.shape[1], device="cpu")

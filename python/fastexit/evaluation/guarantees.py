@@ -1,8 +1,8 @@
 """Tests that a setting's risk on new data is within a limit, for Learn then Test.
 
 The binomial and betting tests are valid at any sample size: they pass a setting that is too risky
-with a chance of at most 1 - confidence. With clusters, that takes the source to have none larger
-than those seen. A loss without bounds has no such test, and gets an approximate interval.
+with a chance of at most 1 - confidence. With clusters, that assumes that no future cluster is
+larger than the largest seen. A loss without bounds gets an approximate interval instead.
 """
 
 from collections.abc import Iterable, Iterator
@@ -21,7 +21,7 @@ from fastexit.evaluation.sorted_keys import least_so_far
 from fastexit.evaluation.totals import Groups, Scale, Totals, cluster_spreads
 
 # The shares of the wealth that are staked on a sample: from nearly all, falling by this factor.
-BOLDEST, STAKE_RATIO = 1 - 1e-9, 0.7
+MAX_STAKE, STAKE_RATIO = 1 - 1e-9, 0.7
 
 
 class TooFewSamples(Exception):
@@ -43,7 +43,7 @@ class Changes(NamedTuple):
 
     @staticmethod
     def along(swept: SweptRows, loss: Tensor, baseline: Tensor) -> "Changes":
-        """Against each row's `baseline`, over a whole sweep. `loss` is [rows, rounds]."""
+        """The changes from each row's `baseline` over a whole sweep. `loss` is [rows, rounds]."""
         limits, loss = swept.limits, loss.T
         keys = least_so_far(swept.rule, swept.rows.signals, limits.dtype).cpu()
         added = loss[:-1] - loss[1:]
@@ -85,12 +85,12 @@ class Excess(NamedTuple):
         if cluster is None:
             return Excess(ones, changes, points, False)
         clusters = Groups(torch.cat([x for _, x, _ in shards if x is not None]))
-        assert clusters.place is not None
-        by_cluster = changes._replace(sample=clusters.place[changes.sample])
+        assert clusters.inverse is not None
+        by_cluster = changes._replace(sample=clusters.inverse[changes.sample])
         return Excess(clusters.sum(ones), by_cluster, points, True)
 
     def totals(self) -> Tensor:
-        """Over all rows, at each setting."""
+        """The total excess of all rows, at each setting."""
         zeros = self.sizes.new_zeros(self.points)
         return zeros.index_add_(0, self.changes.point, self.changes.added).cumsum_(0)
 
@@ -125,7 +125,7 @@ def accuracy_test(errors: Excess, harm: Excess | None, allowed: float, confidenc
 
     For independent rows, `harm` counts those that are right under the baseline and wrong here. It
     is never below the drop, and has an exact binomial test. But that test gives no credit for rows
-    that turn right. Counts are whole, so it leaves part of 1 - confidence unspent, and a betting
+    that turn right. Counts are integers, so it leaves part of 1 - confidence unspent, and a betting
     test of the net drop gets that part.
     """
     if harm is None:
@@ -139,7 +139,7 @@ def accuracy_test(errors: Excess, harm: Excess | None, allowed: float, confidenc
 
 
 def upper_end(excess: Excess, by_sample: Tensor, widest: float, confidence: float) -> float:
-    """Of the one-sided interval for the mean excess, as `compare` would give it."""
+    """The upper end of the one-sided interval for the mean excess, as `compare` would give it."""
     scales = {"excess": Scale((-inf, inf), (-widest, widest))}
     if len(excess.sizes) < 2:
         noun = "clusters" if excess.has_clusters else "rows"
@@ -154,14 +154,14 @@ def upper_end(excess: Excess, by_sample: Tensor, widest: float, confidence: floa
 
 
 def _stakes(slack: Tensor, confidence: float, noun: str) -> list[float]:
-    """Those that could win, by the sizes alone. `slack` is a sample's gain if nothing changes."""
-    needed, stakes = -log1p(-confidence), [BOLDEST]
-    if (best := float((BOLDEST * slack).log1p().sum())) < needed:
+    """The stakes that could win, given `slack`: each sample's gain if its loss does not change."""
+    needed, stakes = -log1p(-confidence), [MAX_STAKE]
+    if (best := float((MAX_STAKE * slack).log1p().sum())) < needed:
         gain = max(best / len(slack), 1e-15)  # A vast bound would overflow the count.
         raise TooFewSamples(f"that takes at least {ceil(needed / gain)} {noun}, got {len(slack)}")
     # Below this, no spread that the bound allows would make a stake the best one.
-    timid = sqrt(needed / len(slack)) / 2
-    while (stake := stakes[-1] * STAKE_RATIO) >= timid:
+    min_stake = sqrt(needed / len(slack)) / 2
+    while (stake := stakes[-1] * STAKE_RATIO) >= min_stake:
         if (stake * slack).log1p().sum() < needed + log(len(stakes) + 1):
             break
         stakes.append(stake)

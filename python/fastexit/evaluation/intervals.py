@@ -1,10 +1,10 @@
 """One confidence interval for every mean: a share, rounds, a loss, or a difference of those.
 
 Each end is a quantile of the mean under random (flat Dirichlet) weights, as in the Bayesian
-bootstrap, after one imagined sample is added at that end's extreme. For a share that is Clopper and
-Pearson's interval. The imagined sample stands for what is too rare to have been seen, so the
-interval never shrinks to a point merely because the data is quiet. The quantile is taken from three
-moments, so shards can add.
+bootstrap, after one pseudo-sample is added at that end's extreme. For a share, that is Clopper and
+Pearson's interval. The pseudo-sample stands for values too rare to have been seen, so the interval
+does not shrink to a point when all samples are equal. The quantile is computed from three moments,
+which can be summed over shards.
 """
 
 from math import expm1, pi, sqrt, tan
@@ -31,7 +31,7 @@ class Spread(NamedTuple):
     cubes: float
     below: float
     above: float
-    """How far from the mean the two imagined samples lie."""
+    """How far from the mean the two pseudo-samples lie."""
     freedom: float | None
     """The degrees of freedom, if those two are estimates rather than true bounds."""
 
@@ -45,7 +45,7 @@ def _student(deviations: float, confidence: float, freedom: float) -> float:
     return sqrt(freedom * expm1(scale * deviations**2))
 
 
-def _reach(
+def _upper_margin(
     samples: float, squares: float, cubes: float, extreme: float, deviations: float
 ) -> float:
     """From the mean to the upper end."""
@@ -71,6 +71,6 @@ def mean_interval(mean: float, spread: Spread, bounds: Interval, confidence: flo
     widening = 1.0
     if freedom is not None and deviations:
         widening = _student(deviations, confidence, max(freedom, 1)) / deviations
-    down = widening * _reach(samples, squares, -cubes, below, deviations)
-    up = widening * _reach(samples, squares, cubes, above, deviations)
+    down = widening * _upper_margin(samples, squares, -cubes, below, deviations)
+    up = widening * _upper_margin(samples, squares, cubes, above, deviations)
     return min(max(mean - down, bounds[0]), mean), max(min(mean + up, bounds[1]), mean)

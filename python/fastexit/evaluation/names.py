@@ -25,9 +25,9 @@ class Names:
         return named(self.codes.tolist())
 
     def codes_in(self, names: Sequence[str]) -> Tensor:
-        """Each row's place in `names`, which must have all of these."""
-        place = {name: k for k, name in enumerate(names)}
-        return self.codes.new_tensor([place[name] for name in self.names])[self.codes]
+        """Each row's position in `names`, which must have all of these."""
+        position = {name: k for k, name in enumerate(names)}
+        return self.codes.new_tensor([position[name] for name in self.names])[self.codes]
 
 
 def sorted_names(parts: Iterable[Iterable[str]]) -> tuple[str, ...]:

@@ -1,4 +1,4 @@
-"""What a policy comes to in each row. Columns are named for the fields of a report."""
+"""A policy's outcome in each row. Columns are named for the fields of a report."""
 
 from collections.abc import Sequence
 from math import inf
@@ -9,7 +9,7 @@ from torch import Tensor
 
 from fastexit.evaluation.exits import exit_chances
 from fastexit.evaluation.rows import Rows
-from fastexit.evaluation.totals import DOUBT, Columns
+from fastexit.evaluation.totals import EXTREME_DECAY, Columns
 from fastexit.policies import Policy
 
 
@@ -32,7 +32,7 @@ def _of_answers(exits: Tensor, correct: Tensor, number: Tensor) -> Columns:
 
 
 def _of_guessing(answer: Tensor, choices: Tensor, accuracy: Tensor) -> Columns:
-    """What the oracle would find if a row's different answers were drawn blindly."""
+    """What the oracle would find if a row's different answers were random guesses."""
     different = 1 + (answer.long().sort(-1).values.diff() != 0).sum(-1).double()
     if (different > choices).any():
         row = int((different > choices).nonzero()[0])
@@ -60,7 +60,7 @@ class LossRange(NamedTuple):
     widest: float
     """The most that two rounds of one row differ by."""
     varying: int
-    """The rows in which any do."""
+    """The number of rows whose rounds differ at all."""
 
     @staticmethod
     def of(rows: Rows) -> "LossRange":
@@ -76,12 +76,15 @@ class LossRange(NamedTuple):
         return LossRange(min(least), max(most), max(widest), sum(varying))
 
     def largest_difference(self) -> float:
-        """Of two policies in one row. While few rows vary, they say little of how far one can."""
-        return max(self.widest, (self.most - self.least) * DOUBT**self.varying)
+        """How far two policies' losses may differ in one row.
+
+        While few rows vary, `widest` underestimates that, so a share of the whole range is used.
+        """
+        return max(self.widest, (self.most - self.least) * EXTREME_DECAY**self.varying)
 
 
 def outcomes(policy: Policy | None, rows: Rows) -> Columns:
-    """The columns that read a round which "unknown" marks are meaningless."""
+    """A column is meaningless where it reads a round that the column "unknown" marks."""
     exits, (count, rounds) = exit_chances(policy, rows), rows.shape
     number = torch.arange(1, rounds + 1, dtype=torch.int32, device="cpu")
     columns = {
@@ -96,7 +99,7 @@ def outcomes(policy: Policy | None, rows: Rows) -> Columns:
     if rows.correct is not None:
         columns |= _of_answers(exits, rows.correct.cpu(), number)
     if rows.choices is not None and rows.signals.answer is not None:
-        choices = rows.choices.cpu().where(rows.ran()[:, -1], rounds)  # Marks are no answers.
+        choices = rows.choices.cpu().where(rows.ran()[:, -1], rounds)  # A -1 is not an answer.
         columns |= _of_guessing(rows.signals.answer.cpu(), choices, columns["accuracy"])
     if rows.loss is not None:
         loss = known_loss(rows)

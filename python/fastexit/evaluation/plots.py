@@ -15,7 +15,7 @@ from fastexit.policies import FixedDepth
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
 
-MOST_POINTS = 2000
+MAX_POINTS = 2000
 NEUTRAL = "0.35"
 COLOURS = [f"C{k}" for k in range(10) if k != 7]  # C7 is a grey like that of fixed depth.
 
@@ -142,7 +142,7 @@ def plot_tradeoff(
         if isinstance(result, Report):
             handles.append(_point(ax, result, metric, color=colour))
             continue
-        spread = torch.linspace(0, len(result) - 1, MOST_POINTS, dtype=torch.float64, device="cpu")
+        spread = torch.linspace(0, len(result) - 1, MAX_POINTS, dtype=torch.float64, device="cpu")
         shown = result.mean_rounds.argsort()[spread.round().long().unique()]
         style = "-" if result.thresholds.is_floating_point() else ".-"
         x, y = result.mean_rounds[shown].tolist(), getattr(result, metric)[shown].tolist()

@@ -39,7 +39,7 @@ _Batch = TypeVar("_Batch")
 
 
 def _as_flags(name: str, values: Tensor, counted: Tensor | None = None) -> Tensor:
-    """A score or a weight would otherwise be read as true."""
+    """Refuses values other than 0 and 1, since a score or a weight would be read as true."""
     if values.dtype is not torch.bool:
         shown = values if counted is None else values.masked_fill(~counted, 0)
         check_values(f"{name} must hold bools, or 0 and 1", shown, lambda x: (x != 0) & (x != 1))
@@ -47,7 +47,7 @@ def _as_flags(name: str, values: Tensor, counted: Tensor | None = None) -> Tenso
 
 
 def _check_per_round(name: str, values: Tensor, like: Tensor) -> None:
-    # A bool loss is more likely `correct` in the wrong place, which would turn the figures over.
+    # A bool loss is probably `correct` passed by mistake, which would invert the figures.
     dtypes = FLAG_DTYPES if name == "correct" else (*FLOAT_DTYPES, *INTEGER_DTYPES)
     check_dtype(name, as_tensor(name, values), dtypes)
     check_device(name, values, like.device)
@@ -172,7 +172,9 @@ class Recording:
         like = recorded_like(self.signals)
         rows = like.shape[:-1]
         chosen = torch.arange(rows.numel(), device=like.device).view(rows)[index]
-        return _remade(self, (x[None].flatten(0, len(rows))[chosen] for _, x in _tensors(self)))
+        return _with_tensors(
+            self, (x[None].flatten(0, len(rows))[chosen] for _, x in _tensors(self))
+        )
 
     # Indexing alone would make Python iterate.
     __iter__ = None
@@ -269,7 +271,7 @@ def _labels(recording: Recording) -> dict[str, Tensor]:
 
 
 def _as_label(like: Recording, name: str, values: Tensor) -> Tensor | Names:
-    """New values for one of `like`'s labels, which mean what its own do."""
+    """New values for a label of `like`, which keep its names or its mark as local clusters."""
     if name == "by" and isinstance(like.by, Names):
         return Names(values, like.by.names)
     is_local = name == "cluster" and clusters.is_local(like.cluster)
@@ -280,8 +282,8 @@ def _tensors(recording: Recording) -> list[tuple[str, Tensor]]:
     return [*present(recording.signals).items(), *_labels(recording).items()]
 
 
-def _remade(like: Recording, tensors: Iterable[Tensor]) -> Recording:
-    """With new tensors, in the order of `_tensors`."""
+def _with_tensors(like: Recording, tensors: Iterable[Tensor]) -> Recording:
+    """A copy of `like` with new tensors, given in the order of `_tensors`."""
     supply = iter(tensors)
     signals = with_fields(like.signals, {name: next(supply) for name in present(like.signals)})
     labels: dict[str, Any] = {name: _as_label(like, name, next(supply)) for name in _labels(like)}
@@ -306,7 +308,7 @@ def counted_rows(recording: Recording) -> Recording:
     unmasked = copy(recording)  # Not checked again: masked rows may hold anything.
     object.__setattr__(unmasked, "mask", None)
     tensors = (values.detach() for _, values in _tensors(unmasked))
-    return _remade(
+    return _with_tensors(
         unmasked, (x[None].flatten(0, axes) if mask is None else x[mask] for x in tensors)
     )
 
@@ -331,7 +333,7 @@ def _joined(batches: list[Recording]) -> Recording:
     columns = list(zip(*([x for _, x in _tensors(batch)] for batch in batches), strict=True))
     batches.clear()
     with without_autocast(columns[0][0]):
-        return _remade(like, (torch.cat(columns.pop(0)) for _ in range(count)))
+        return _with_tensors(like, (torch.cat(columns.pop(0)) for _ in range(count)))
 
 
 def record(
@@ -360,7 +362,7 @@ def record(
         numbers, offset = chunk.cluster, next_cluster
         chunk = counted_rows(chunk)
         # A signal may be a view that keeps a whole batch of logits alive.
-        chunk = _remade(chunk, (_own_copy(values) for _, values in _tensors(chunk)))
+        chunk = _with_tensors(chunk, (_own_copy(values) for _, values in _tensors(chunk)))
         if clusters.is_local(numbers) and numbers is not None and chunk.cluster is not None:
             next_cluster += int(numbers.max()) + 1 if numbers.numel() else 0
             chunk._set("cluster", clusters.as_local(chunk.cluster + offset))

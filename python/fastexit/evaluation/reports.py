@@ -99,7 +99,7 @@ class Report:
     """The mean over rows. Of a cross-entropy in nats, its exponential is the perplexity."""
     final_loss: float | None = None
     oracle_loss: float | None = None
-    """Of each row's best round."""
+    """The mean loss of each row's best round."""
     round_loss: tuple[float | None, ...] = ()
     clusters: int | None = None
     incomplete_rows: int = 0
@@ -107,7 +107,7 @@ class Report:
     chance_oracle_accuracy: float | None = None
     """With `choices`: the oracle's accuracy if each row's different answers were blind guesses."""
     chance_oracle_gap: float | None = None
-    """With `choices`: the oracle's gap if only the answers other than the policy's were."""
+    """With `choices`: the oracle's gap if the answers other than the policy's were guesses."""
 
     def to_dict(self) -> dict[str, Any]:
         """Plain values, ready for `json.dumps`."""

@@ -11,7 +11,7 @@ from fastexit.evaluation.curves import SweptRows
 from fastexit.evaluation.guarantees import Excess
 from fastexit.evaluation.recording import check_one_cache_rule
 from fastexit.evaluation.rows import Group, Rows
-from fastexit.evaluation.search import Outcome, Search, Verdict, first_within, last_to_pass
+from fastexit.evaluation.search import Decision, Outcome, Search, first_within, last_to_pass
 from fastexit.evaluation.shards import from_every_rank
 from fastexit.policies import Policy
 
@@ -21,7 +21,7 @@ SAVINGS = (0, 0.02, 0.05, 0.09, 0.14, 0.2, 0.27, 0.35, 0.45, 0.55, 0.7, 0.85, 1)
 
 
 class Reruns:
-    """`read` runs the model with a policy. `swept` is of the full-depth run, and only proposes."""
+    """`read` runs the model with a policy. The full-depth `swept` only gives candidates."""
 
     def __init__(self, swept: SweptRows, read: Callable[[Policy], Rows], group: Group) -> None:
         self._swept, self._read, self._group = swept, read, group
@@ -58,17 +58,17 @@ class Reruns:
         curve, tried = self._swept.sweep, []
 
         @cache
-        def verdict(point: int) -> Verdict:
+        def decision(point: int) -> Decision:
             run = self.outcome(curve.policy(point))
             excesses: dict[str, Excess] = search.of_run(run)
             tried.append(excesses)
             rounds = curve.mean_rounds.new_tensor([run.mean_rounds])
-            return next(search.verdicts(excesses, search.passes(excesses), [0], rounds))
+            return next(search.decisions(excesses, search.passes(excesses), [0], rounds))
 
         points, found = self._candidates(*curve.mean_rounds[search.starts].tolist()), []
         for start in search.starts:
             later = self._with_progress([k for k in points if k >= start])
-            found.append(last_to_pass((k, verdict(k)) for k in later))
+            found.append(last_to_pass((k, decision(k)) for k in later))
         if not (passed := [point for point in found if point is not None]):
             raise search.refusal(search.shortfall(tried))
         return max(passed)

@@ -70,7 +70,7 @@ class Rows:
         nothing: dict[str, Any] = dict.fromkeys(labels)
         return replace(self, **nothing)
 
-    def check_whole(self, reader: str) -> None:
+    def check_full_depth(self, reader: str) -> None:
         if self.rounds_run is not None:
             raise unrun.refusal(reader, self.rounds_run < self.shape[1], self.is_inferred)
 
@@ -82,8 +82,8 @@ class Rows:
             )
 
     def check_every_setting(self, reader: str, kind: type[Policy]) -> None:
-        """That the rows speak for every policy of the class `kind`."""
-        self.check_whole(reader)
+        """Raises unless these rows can score every policy of the class `kind`."""
+        self.check_full_depth(reader)
         if self.exits_interact and (kind is not FixedDepth or self.known_depth < self.shape[1]):
             raise self.refusal(f"each {kind.__name__} that {reader} tries")
 
@@ -123,8 +123,8 @@ def as_rows(signals: Signals | Recording, mask: Tensor | None, group: Group, **l
     if is_inferred:
         rounds_run = unrun.infer_rounds_run(flat.signals, flat.cache_rule)
     if rounds_run is not None:
-        is_whole = (rounds_run == recorded_like(flat.signals).shape[1]).all()
-        rounds_run = None if is_whole else rounds_run.cpu()
+        is_full_depth = (rounds_run == recorded_like(flat.signals).shape[1]).all()
+        rounds_run = None if is_full_depth else rounds_run.cpu()
     cluster = flat.cluster
     if group is not None and cluster is not None and clusters.is_local(cluster):
         cluster = cluster * dist.get_world_size(group) + dist.get_rank(group)
@@ -143,7 +143,7 @@ def as_rows(signals: Signals | Recording, mask: Tensor | None, group: Group, **l
 
 
 def _check_loss(loss: Tensor, mask: Tensor | None, ran: Tensor) -> None:
-    """On the tensor as it was given, so that the error's position is the user's."""
+    """Checks the tensor as the user gave it, so that the error shows a position in that one."""
     is_read = torch.zeros(loss.shape, dtype=torch.bool, device=loss.device)
     if mask is None:
         is_read.view(ran.shape).copy_(ran)

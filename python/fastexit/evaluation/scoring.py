@@ -168,7 +168,7 @@ def evaluate(
     `correct` and `loss` have the signals' shape [..., rounds]; give either or both. `mask` says
     which rows count, `cluster` which are one sample, and `by` which groups to report apart, as in
     a `Recording`. `Sampled` gets its exact expectation, and None stands for the last round that
-    each row ran. A policy that the recording cannot speak for is a `ValueError`. With a process
+    each row ran. A policy that the recording cannot score is a `ValueError`. With a process
     `group`, each rank passes its own rows and all get the report on the whole.
 
     >>> import torch

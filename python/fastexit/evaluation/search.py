@@ -54,7 +54,7 @@ def _losses(rows: Rows) -> dict[str, Tensor]:
 
 
 class Outcome(NamedTuple):
-    """What one policy comes to in each of this rank's rows, and its mean rounds on all ranks."""
+    """One policy's losses in each of this rank's rows, and its mean rounds on all ranks."""
 
     losses: dict[str, Tensor]
     mean_rounds: float
@@ -74,27 +74,29 @@ class Outcome(NamedTuple):
         return Outcome(losses, total / count)
 
 
-class Verdict(Enum):
+class Decision(Enum):
+    """The result of testing one setting."""
+
     PASSES = auto()
     IS_BASELINE = auto()
-    """It needs no evidence, and gives none."""
+    """It is accepted without a test, but does not count as having passed one."""
     UNSURE = auto()
     """Within the limit on these rows, but its approximate interval is not."""
     FAILS = auto()
 
 
-def last_to_pass(verdicts: Iterable[tuple[int, Verdict]]) -> int | None:
+def last_to_pass(decisions: Iterable[tuple[int, Decision]]) -> int | None:
     """Reads no further than the setting that ends the sequence.
 
     An interval is widest while few samples show any change, as at the most cautious settings. So
     until one has passed, a setting that is only unsure is skipped and does not end the sequence.
     """
     chosen, has_passed = None, False
-    for point, verdict in verdicts:
-        if verdict is Verdict.FAILS or (verdict is Verdict.UNSURE and has_passed):
+    for point, decision in decisions:
+        if decision is Decision.FAILS or (decision is Decision.UNSURE and has_passed):
             break
-        chosen = chosen if verdict is Verdict.UNSURE else point
-        has_passed |= verdict is Verdict.PASSES
+        chosen = chosen if decision is Decision.UNSURE else point
+        has_passed |= decision is Decision.PASSES
     return chosen
 
 
@@ -107,7 +109,7 @@ class Search:
         self.swept, self.constraint, self.baseline, self.group = swept, constraint, baseline, group
         full, own = swept.rows.shape[1], baseline.mean_rounds
         # Where more rounds hurt, the most cautious setting is worse than a shallower baseline, and
-        # would end the only sequence. So several start around the baseline, and share the error.
+        # would end the only sequence. So several start around the baseline, and split the risk.
         budgets = [full] if own == full else [full, (full + own) / 2, own, (own + 1) / 2]
         self.starts = first_within(swept.sweep, budgets)
         self.confidence = constraint.confidence
@@ -152,14 +154,14 @@ class Search:
         return betting_test(excess, high - low, limit, self.confidence)
 
     def passes(self, excesses: dict[str, Excess]) -> Tensor:
-        """Which settings pass every test but the approximate one, which `verdicts` adds."""
+        """Which settings pass every test but the approximate one, which `decisions` adds."""
         return torch.stack([self._test(name, excesses) for name in self.limits]).all(0)
 
-    def verdicts(
+    def decisions(
         self, excesses: dict[str, Excess], passes: Tensor, points: list[int], mean_rounds: Tensor
-    ) -> Iterator[Verdict]:
+    ) -> Iterator[Decision]:
         if not self.is_approximate:
-            yield from (Verdict.PASSES if passes[k] else Verdict.FAILS for k in points)
+            yield from (Decision.PASSES if passes[k] else Decision.FAILS for k in points)
             return
         assert self.confidence is not None
         excess = excesses[INCREASE]
@@ -167,11 +169,11 @@ class Search:
             end = upper_end(excess, totals, self.widest, self.confidence)
             is_same = float(totals.abs().max()) <= tolerance(self.swept.sweep)
             if not passes[k]:
-                yield Verdict.FAILS
+                yield Decision.FAILS
             elif is_same and mean_rounds[k] == self.baseline.mean_rounds:
-                yield Verdict.IS_BASELINE
+                yield Decision.IS_BASELINE
             else:
-                yield Verdict.PASSES if end <= self.limits[INCREASE] else Verdict.UNSURE
+                yield Decision.PASSES if end <= self.limits[INCREASE] else Decision.UNSURE
 
     def refusal(self, cause: str) -> ValueError:
         kind, asked = self.swept.sweep.kind.__name__, self.constraint
@@ -194,7 +196,7 @@ class Search:
         return ", and ".join(causes) + ", and the rows are too few to be sure of a setting"
 
     def cheapest(self) -> int:
-        """On rows that speak for every setting."""
+        """The cheapest point that passes, when one recording can score every setting."""
         excesses = self.of_sweep()
         passes = self.passes(excesses)
         if self.confidence is None:
@@ -216,5 +218,5 @@ class Search:
                 most, least, INTERVAL_POINTS, dtype=torch.float64, device="cpu"
             )
             points = [k for k in first_within(curve, budgets.tolist()) if k <= last]
-        verdicts = self.verdicts(excesses, passes, points, curve.mean_rounds)
-        return last_to_pass(zip(points, verdicts, strict=True))
+        decisions = self.decisions(excesses, passes, points, curve.mean_rounds)
+        return last_to_pass(zip(points, decisions, strict=True))

@@ -55,7 +55,7 @@ def from_every_rank(group: Group, work: Callable[[], _Part]) -> list[_Part]:
 def from_every_shard(
     group: Group, work: Callable[[], tuple[Extent, _Part]]
 ) -> tuple[Extent, list[_Part]]:
-    """The extent of all shards together, once they are known to fit, and each one's result."""
+    """Checks that the shards match. Returns their joint extent, and each one's result."""
     extents, parts = zip(*from_every_rank(group, work), strict=True)
     check_one_cache_rule(extent.cache_rule for extent in extents)
     first = extents[0]

@@ -1,7 +1,7 @@
-"""What stopping changes at any limit, without a run for each.
+"""Computes a sweep's figures at every limit from one sort, without a run for each limit.
 
 A row has stopped by round t when the least of its keys so far is within the limit. Each such
-(row, round) saves one round, and swaps the outcome of round t + 1 for that of round t. So the
+(row, round) saves one round, and replaces the outcome of round t + 1 with that of round t. So the
 figures at any limit are sums over the keys within it: a sort, then a binary search.
 """
 
@@ -106,10 +106,15 @@ class SortedKeys:
         if right is not None:
             # In each of `_map`'s threads, torch would start threads of its own.
             flags: Any = right.numpy() if right.is_cpu else right
-            breaks, mends, final = flags[1:] > flags[:-1], flags[:-1] > flags[1:], flags[-1]
+            turns_wrong, turns_right, final = (
+                flags[1:] > flags[:-1],
+                flags[:-1] > flags[1:],
+                flags[-1],
+            )
             # In rows that are right at full depth, stopping makes the answer wrong, or right
             # again. In the others, it makes the answer right, or wrong again.
-            classes = breaks & final, mends & final, mends & ~final, breaks & ~final
+            classes = [turns_wrong & final, turns_right & final]
+            classes += [turns_right & ~final, turns_wrong & ~final]
             chosen += [torch.as_tensor(x, device=keys.device).flatten() for x in classes]
         self._keys, self._running = _map(keys, partial(sort, keys.flatten()), chosen), None
         if loss is not None:

@@ -10,8 +10,9 @@ from torch import Tensor
 from fastexit.evaluation.intervals import Interval, Spread, mean_interval
 
 Columns = dict[str, Tensor]  # Rows first, on the CPU.
-# How far a sample can go is judged from those that vary. Each one leaves this share of the doubt.
-DOUBT = 0.6
+# With no variation in the data, a pseudo-sample lies at the extreme of the range. Each sample that
+# varies multiplies that distance by this, since the data then shows how far a sample can lie.
+EXTREME_DECAY = 0.6
 
 
 class Scale(NamedTuple):
@@ -29,28 +30,28 @@ class Groups:
     """The distinct values of a key, and sums over the rows of each."""
 
     def __init__(self, key: Tensor | None) -> None:
-        self.place = None
+        self.inverse = None
         self.values = torch.zeros(1, dtype=torch.int64, device="cpu")
         if key is not None:
-            self.values, self.place = key.cpu().unique(return_inverse=True)
+            self.values, self.inverse = key.cpu().unique(return_inverse=True)
 
     def sum(self, column: Tensor) -> Tensor:
-        if self.place is None:
+        if self.inverse is None:
             # torch first copies flags to the sum's dtype, and the default is twice as wide.
             is_narrow = column.dtype is torch.bool and len(column) < 2**31
             return column.sum(0, keepdim=True, dtype=torch.int32 if is_narrow else None).double()
         zeros = column.new_zeros(len(self.values), *column.shape[1:], dtype=torch.float64)
-        return zeros.index_add_(0, self.place, column.double())
+        return zeros.index_add_(0, self.inverse, column.double())
 
     def largest(self, column: Tensor) -> Tensor:
-        if self.place is None:
+        if self.inverse is None:
             return column.amax(0, keepdim=True)
         return column.new_full(self.values.shape, -inf).scatter_reduce_(
-            0, self.place, column, "amax"
+            0, self.inverse, column, "amax"
         )
 
     def to_rows(self, values: Tensor) -> Tensor:
-        return values if self.place is None else values[self.place]
+        return values if self.inverse is None else values[self.inverse]
 
 
 class Clusters(NamedTuple):
@@ -67,8 +68,8 @@ class Clusters(NamedTuple):
             names = clusters.values, torch.zeros_like(clusters.values)
         else:
             subsets, count = Groups(by), max(len(clusters.values), 1)
-            assert subsets.place is not None and clusters.place is not None
-            cells = Groups(subsets.place * count + clusters.place)
+            assert subsets.inverse is not None and clusters.inverse is not None
+            cells = Groups(subsets.inverse * count + clusters.inverse)
             names = clusters.values[cells.values % count], subsets.values[cells.values // count]
         return Clusters(*names, {name: cells.sum(x) for name, x in columns.items()})
 
@@ -162,27 +163,27 @@ class Figures(NamedTuple):
 
 
 def cluster_spreads(subsets: Groups, sizes: Tensor, totals: Tensor, scale: Scale) -> list[Spread]:
-    """A cluster is one sample: its pull on the mean over rows, which is a ratio of two sums."""
+    """Each cluster is one sample: its influence on the mean over rows, a ratio of two sums."""
     samples, rows = subsets.sum(torch.ones_like(sizes)), subsets.sum(sizes)
     mean, share = subsets.sum(totals) / rows, sizes / subsets.to_rows(rows)
     rates = totals / sizes
-    # A large cluster pulls the mean towards itself, so each is held against the others' mean.
+    # A large cluster pulls the mean towards itself, so each is compared with the others' mean.
     weights = share * subsets.to_rows(samples) / (1 - share).clamp(min=1e-12)
-    pulls = (rates - subsets.to_rows(mean)) * weights
+    influence = (rates - subsets.to_rows(mean)) * weights
     # A whole cluster at a row's extreme would make every interval on documents useless. So the
-    # imagined sample is as far out as the farthest seen, unless few clusters show any variation:
-    # then they say little of how far one can go, and with none it is the whole cluster.
+    # pseudo-sample lies as far out as the farthest cluster seen. It moves further out when few
+    # clusters vary, and if none does, it is a whole cluster at the extreme.
     plain = (0, subsets.to_rows(subsets.largest(rates)), -subsets.to_rows(subsets.largest(-rates)))
     varying = torch.stack([subsets.sum(rates != value) for value in plain]).amin(0)
     concentration = subsets.sum(share**2)
-    at_extreme = torch.maximum(DOUBT**varying * concentration * samples, samples / rows)
-    # As it would be at the largest size. The root allows for the noise in a small cluster's rate.
-    farthest = subsets.largest(pulls.abs() / share.sqrt()) * subsets.largest(share).sqrt()
+    at_extreme = torch.maximum(EXTREME_DECAY**varying * concentration * samples, samples / rows)
+    # Scaled to the largest cluster. The root allows for the noise in a small cluster's rate.
+    farthest = subsets.largest(influence.abs() / share.sqrt()) * subsets.largest(share).sqrt()
     rooms = mean - scale.extremes[0], scale.extremes[1] - mean
     largest = subsets.largest(share) * samples
-    imagined = [
+    pseudo_samples = [
         torch.maximum(room * at_extreme, farthest.minimum(room * largest)) for room in rooms
     ]
-    moments = subsets.sum(pulls**2), subsets.sum(pulls**3)
-    columns = samples, *moments, *imagined, 1 / concentration - 1
+    moments = subsets.sum(influence**2), subsets.sum(influence**3)
+    columns = samples, *moments, *pseudo_samples, 1 / concentration - 1
     return [Spread(*values) for values in zip(*(x.tolist() for x in columns), strict=True)]

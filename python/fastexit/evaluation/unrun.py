@@ -6,21 +6,21 @@ from torch import Tensor
 from fastexit._core.signals import MAY_START_LATE, NAMES, Signals, present
 
 REMEDY = "Record at full depth, with no policy, or record once for each policy."
-# Under these a policy makes rows leave early, so there a mark needs no further evidence.
+# Under these rules rows do exit early, so a NaN or -1 is always taken as a round that did not run.
 SKIPPING_RULES = ("copy_exit", "skip", "share_first")
 
 
 def _before_marks(marked: Tensor, is_certain: bool) -> Tensor | None:
     """The rounds before each row's closing run of marks. The first round always runs."""
     marked = marked[:, 1:]
-    # A row that has left does not come back. Where one seems to, marks are ordinary values.
+    # A row cannot resume after its exit. If one seems to, NaN and -1 are ordinary values here.
     if not is_certain and (marked[:, :-1] & ~marked[:, 1:]).any():
         return None
     return marked.shape[1] + 1 - marked.flip(1).cummin(1).values.sum(1)
 
 
 def _from_nan(floats: dict[str, Tensor], answer: Tensor | None, is_certain: bool) -> Tensor | None:
-    # Most recordings are whole, and one column of one signal shows it.
+    # Most recordings ran every round, which the last column of one signal is enough to show.
     if not floats or not next(iter(floats.values()))[:, -1].sum().isnan():
         return None
     first, *others = floats.values()

@@ -52,10 +52,11 @@ def expected_loss(
         exit_entropy_weight: Like the other two weights, a float or a scalar tensor. A tensor costs
             one more pass, and can change without making torch.compile recompile.
         prior: Probabilities, [rounds]. A `max_rounds` below that cuts and renormalizes it;
-            otherwise it is used as given. One that leaves it no mass is a `ValueError`; on a GPU
-            that takes `validate=True`, and the loss is otherwise NaN. A prior that needs a gradient
-            makes the backward pass use the reference. One on the CPU is copied in each call, so
-            put it on the device to change it in a CUDA graph, or to capture a compiled function.
+            otherwise it is used as given. A cut that leaves no mass is a `ValueError`. On a GPU
+            that check needs `validate=True`, and the loss is otherwise NaN. A prior that needs a
+            gradient makes the backward pass use the reference. A prior on the CPU is copied in each
+            call, so put it on the device to change it in a CUDA graph, or to capture a compiled
+            function.
         mask: True or 1 for each row that counts. The others give 0 and get no gradient. Compiled
             code does not check the values, and counts every row that is not 0.
         reduction: "mean" over the rows that count (0 if there are none), "sum" or "none".

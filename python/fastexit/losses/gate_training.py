@@ -123,9 +123,9 @@ def _surrogates(*args: Any) -> list[Tensor]:
     gates = gates._replace(values=without_masked_rows(values, mask))
     log_chance = exit_mass_op(*gates, tail, True).gather(-1, index).squeeze(-1)
     if gates.validate or values.is_cpu:
-        drawn = index[..., 0].where(log_chance.isneginf(), -1)
-        drawn = drawn if mask is None else drawn.where(mask, -1)
-        check_values("index must be a round that has exit mass", drawn, lambda k: k >= 0)
+        massless = index[..., 0].where(log_chance.isneginf(), -1)
+        massless = massless if mask is None else massless.where(mask, -1)
+        check_values("index must be a round that has exit mass", massless, lambda k: k >= 0)
     regret = losses.to(torch.promote_types(losses.dtype, log_chance.dtype)) + baseline
     rows = weighted((regret if mask is None else regret.where(mask, 0)).detach(), log_chance)
     if entropy_weight != 0:
@@ -156,7 +156,7 @@ def reinforce_loss(
 
     Args:
         losses: The task loss at the sampled round, one a row; or that of every round.
-        index: The round drawn for each row from the exit mass q, as `sample_exit` draws it.
+        index: The round sampled for each row from the exit mass q, as by `sample_exit`.
             Compiled code clamps one that is out of range.
         baseline: The reward to expect, so a negative number for a positive loss. A float, or a
             tensor with one a row. The other arguments are those of `expected_loss`.

@@ -35,7 +35,7 @@ def linear_expected_loss(
 ) -> Tensor | tuple[Tensor, Tensor]:
     """`expected_loss` of the cross-entropy of states @ weight.T + bias, without holding the logits.
 
-    Both passes together cost three matrix products, or four with reduction="none". They run in
+    Both passes together cost three matmuls, or four with reduction="none". They run in
     autocast's dtype where that is on. The keywords not listed are those of `expected_loss`.
 
     Args:

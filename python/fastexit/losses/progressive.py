@@ -18,7 +18,7 @@ from fastexit._core.torch_internals import tree_leaves, tree_map_only
 State = TypeVar("State")
 
 
-def _draw_rounds(
+def _sample_rounds(
     max_rounds: int,
     generator: torch.Generator | None,
     group: "dist.ProcessGroup | None",
@@ -30,10 +30,10 @@ def _draw_rounds(
     end = int(torch.randint(start + 1, max_rounds + 1, (), generator=generator, device=device))
     if dist.is_available() and dist.is_initialized():
         # Sharded weights are gathered in every call of the step, so all ranks must make as many.
-        home = next((x.device for x in tree_leaves(state) if isinstance(x, Tensor)), None)
-        drawn = torch.tensor([start, end], device=home)
-        dist.broadcast(drawn, group=group, group_src=0)
-        start, end = drawn.tolist()
+        state_device = next((x.device for x in tree_leaves(state) if isinstance(x, Tensor)), None)
+        bounds = torch.tensor([start, end], device=state_device)
+        dist.broadcast(bounds, group=group, group_src=0)
+        start, end = bounds.tolist()
     return range(start, end)
 
 
@@ -50,8 +50,8 @@ def progressive_loss(
     """(1 - alpha) * the loss after `max_rounds` rounds + alpha * the loss after a random restart.
 
     The restart detaches the state after n rounds, for n uniform on 0..max_rounds - 1, and runs k
-    more, for k uniform on 1..max_rounds - n. It takes that state from the full unroll. The draws
-    are made in Python, so compile `step` and not this call.
+    more, for k uniform on 1..max_rounds - n. It takes that state from the full unroll. n and k
+    are sampled in Python, so compile `step` and not this call.
 
     Args:
         step: `step(state, round_index)` gives the next state, and must not change its argument.
@@ -60,7 +60,7 @@ def progressive_loss(
         loss: `loss(state)` gives the task loss.
         generator: The source of n and k.
         group: Once torch.distributed is initialized, every rank of this group (by default, of the
-            world) must make the call, and all use the draw of the first.
+            world) must make the call, and all use the n and k of its first rank.
 
     >>> progressive_loss(lambda x, _: x / 2, torch.tensor(8.0), torch.abs, max_rounds=3, alpha=0)
     tensor(1.)
@@ -78,12 +78,12 @@ def progressive_loss(
 
     if alpha == 0:
         return loss(run(state, range(max_rounds)))
-    again = _draw_rounds(max_rounds, generator, group, state)
+    restarted = _sample_rounds(max_rounds, generator, group, state)
     with without_gradients() if alpha == 1 else nullcontext():
-        reached = run(state, range(again.start))
+        reached = run(state, range(restarted.start))
     # With no round before it the state keeps its graph, so that what made it trains as well.
-    restart = tree_map_only(Tensor, Tensor.detach, reached) if again.start else reached
-    progress = loss(run(restart, again))
+    restart = tree_map_only(Tensor, Tensor.detach, reached) if restarted.start else reached
+    progress = loss(run(restart, restarted))
     if alpha == 1:
         return progress
-    return (1 - alpha) * loss(run(reached, range(again.start, max_rounds))) + alpha * progress
+    return (1 - alpha) * loss(run(reached, range(restarted.start, max_rounds))) + alpha * progress

@@ -13,8 +13,8 @@ from fastexit.ops.build import ADVISES_HUGE_PAGES
 if ADVISES_HUGE_PAGES:
     from fastexit import _native
 
-_Answer = TypeVar("_Answer")
-_MOST_LAYOUTS = 1024
+_Result = TypeVar("_Result")
+_MAX_LAYOUTS = 1024
 # Smaller buffers mostly reuse memory that the allocator has already touched.
 _HUGE_PAGE_ELEMENTS = 1 << 20
 REAL_TYPES = (Tensor, torch.nn.Parameter)
@@ -29,26 +29,29 @@ def empty_beside(like: Tensor) -> torch_internals.Empty:
     return torch_internals.public_empty(like.device)
 
 
-def by_layout(function: Callable[..., _Answer]) -> Callable[..., _Answer]:
-    """Remembers `function(tensor, *options)`, which reads only the shape, strides and dtype."""
-    answers: dict[Hashable, _Answer] = {}
+def by_layout(function: Callable[..., _Result]) -> Callable[..., _Result]:
+    """Caches `function(tensor, *options)`, which reads only the shape, strides and dtype."""
+    cache: dict[Hashable, _Result] = {}
 
-    def recall(tensor: Tensor, *options: Hashable) -> _Answer:
+    def cached(tensor: Tensor, *options: Hashable) -> _Result:
         key = tensor.shape, tensor.stride(), tensor.dtype, options
-        if (answer := answers.get(key)) is None:
-            if len(answers) >= _MOST_LAYOUTS:
-                answers.clear()
-            answer = answers[key] = function(tensor, *options)
-        return answer
+        if (result := cache.get(key)) is None:
+            if len(cache) >= _MAX_LAYOUTS:
+                cache.clear()
+            result = cache[key] = function(tensor, *options)
+        return result
 
-    return recall
+    return cached
 
 
 def quickly(allocate: Callable[..., list[Tensor]]) -> Callable[..., list[Tensor]]:
-    """Speeds up `allocate(tensor, *options)`, which must suit `by_layout`, for real tensors."""
+    """Caches the shapes, strides and dtypes that `allocate(tensor, *options)` gives real tensors.
+
+    Later calls then allocate directly. `allocate` must read no more than `by_layout` allows.
+    """
 
     @by_layout
-    def outline(*args: Any) -> tuple[list[Any], list[int]]:
+    def specs_for(*args: Any) -> tuple[list[Any], list[int]]:
         outputs = allocate(*args)
         large = [k for k, x in enumerate(outputs) if x.numel() >= _HUGE_PAGE_ELEMENTS]
         return [(tuple(x.shape), x.stride(), x.dtype) for x in outputs], large
@@ -56,8 +59,8 @@ def quickly(allocate: Callable[..., list[Tensor]]) -> Callable[..., list[Tensor]
     def allocate_quickly(like: Tensor, *options: Hashable) -> list[Tensor]:
         if type(like) not in REAL_TYPES:
             return allocate(like, *options)
-        outlines, large = outline(like, *options)
-        outputs = list(starmap(empty_beside(like), outlines))
+        specs, large = specs_for(like, *options)
+        outputs = list(starmap(empty_beside(like), specs))
         if large and ADVISES_HUGE_PAGES and like.is_cpu:
             for k in large:
                 _native.prefer_huge_pages(outputs[k].data_ptr(), outputs[k].nbytes)

@@ -161,7 +161,7 @@ def _define(rule: str, **rules: Any) -> Function:
         """The op, for options that a policy has checked.
 
         On a few rows, the op's checks and routing take longer than plain PyTorch's arithmetic. So
-        the usual call is launched from here, and the op gets every other, wrong ones included.
+        this launches the usual call directly. Any other goes to the op, which raises if need be.
         """
         tensors = [gates, memory] if indices is None else [gates, memory, indices]
         if not is_compiling() and dispatcher_is_idle() and are_plain(tensors):

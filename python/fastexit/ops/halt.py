@@ -20,9 +20,9 @@ from fastexit._core.gates import (
     check_gate_values,
     check_gates,
     check_rounds_axis,
-    parse_draws,
     parse_gates,
     parse_threshold,
+    parse_uniform,
     restore_axis,
     row_shape,
 )
@@ -142,10 +142,10 @@ def _allocate_gradient(
     values, dim = gates.values, request.dim
     check_gates(gates, request.tail, None, None, None, request.act_eps, dim)
     dtype, whole, rows = result_dtype(values.dtype), values.shape, row_shape(values, dim)
-    for place, grad in enumerate(grads):
+    for position, grad in enumerate(grads):
         if grad is not None:
             check_like(
-                "a gradient", grad, whole if place < len(_PER_ROUND) else rows, values, dtype
+                "a gradient", grad, whole if position < len(_PER_ROUND) else rows, values, dtype
             )
     return empty_gradient(values, dim)
 
@@ -162,11 +162,11 @@ def _fill_gradient(
         "act_eps": request.act_eps,
         "grad_gates": as_matrix(outputs[0], dim),
     }
-    for place, (name, grad) in enumerate(zip(_GRADS, grads, strict=True)):
+    for position, (name, grad) in enumerate(zip(_GRADS, grads, strict=True)):
         if grad is None:
             args[name] = None
         else:
-            is_matrix = place < len(_PER_ROUND)
+            is_matrix = position < len(_PER_ROUND)
             args[name] = as_matrix(grad, dim) if is_matrix else as_column(grad, grad.shape)
     if launch("halt_backward", args, values):
         check_gate_values(gates)
@@ -184,7 +184,7 @@ _backward_op = define_op(
 def _backward(
     grads: Sequence[Tensor | None], wanted: set[str], gates: Gates, request: _Request
 ) -> Gradients:
-    if "gates" not in wanted:  # A threshold or a draw moves no float output.
+    if "gates" not in wanted:  # No float output depends on `thresholds` or `uniform`.
         return {}
     ordered = map(dict(zip(request.outputs, grads, strict=True)).get, _PER_ROUND + _PER_ROW)
     options = request.tail, request.act_eps, request.log_mass
@@ -236,7 +236,7 @@ halt_op = _define(
     "int dim=-1) -> Tensor[]",
     _halt_request,
     backward=_backward,
-    draws=["uniform"],
+    random=["uniform"],
 )
 exit_mass_op = _define(
     "exit_mass",
@@ -259,7 +259,7 @@ sample_exit_op = _define(
     "sample_exit",
     "Tensor uniform) -> Tensor",
     lambda uniform: _Request(("sample_index",), uniform=uniform),
-    draws=["uniform"],
+    random=["uniform"],
 )
 
 
@@ -303,7 +303,7 @@ def halt(
         probs: The gates as probabilities, [..., rounds].
         logits: The gates before their sigmoid. Give this or `probs`.
         threshold: Adds `threshold_index`, as `threshold_exit` gives it.
-        uniform: Adds `sample_index`, as `sample_exit` gives it for these draws.
+        uniform: Adds `sample_index`, as `sample_exit` gives it for these random numbers.
         act_eps: Adds `act_weights`, `act_index` and `act_remainder`, as `act` gives them.
         tail: What `mass` and `cdf` do with the mass that is left at the last round. "force" exits
             it there and ignores that gate, "renormalize" rescales the rest, and "drop" leaves it
@@ -380,7 +380,7 @@ def threshold_exit(
     `threshold` is in (0, 1]: a number, or a tensor with one a row. At 1, only a probability of
     exactly 1 or a logit of +inf ends a row early. The other arguments are those of `halt`.
 
-    The test is on the surviving mass, which keeps its precision near 1. A tie as typed counts as
+    The test is on the surviving mass, which keeps its precision near 1. A tie in decimal counts as
     reached: with `probs`, round n passes if it has mass and its survival is at most
     1 - threshold + n * machine epsilon. ACT's sum has the same slack. In float32 that can move an
     exit by a few rounds among hundreds, at thresholds above 0.999. Logits have no slack.
@@ -405,20 +405,20 @@ def sample_exit(
     dim: int = -1,
     validate: bool = False,
 ) -> Tensor:
-    """An index drawn from the exit distribution: the first round whose cdf exceeds a draw.
+    """Samples an index from the exit distribution: the first round whose cdf exceeds `uniform`.
 
-    `uniform` gives the draws, one in [0, 1) a row. Otherwise they come from `generator`, or from
+    `uniform` has one random number in [0, 1) a row. By default they come from `generator`, or from
     torch's default one. The other arguments are those of `halt`.
 
-    A round with no mass is never drawn. DTensors get the draws of a single process when all ranks
-    have one seed, and ranks that hold copies of a row agree on it whatever their seeds.
+    A round with no mass is never sampled. When all ranks have one seed, DTensors get the same
+    samples as a single process. Ranks that hold copies of a row agree whatever their seeds.
 
     >>> gates = torch.tensor([0.2, 0.5, 0.75, 1.0]).expand(3, 4)
     >>> sample_exit(probs=gates, uniform=torch.tensor([0.1, 0.5, 0.95]))
     tensor([0, 1, 3])
     """
     gates = parse_gates(probs, logits, dim, min_rounds, max_rounds, validate)
-    index: Tensor = sample_exit_op(*gates, parse_draws(gates, generator, uniform))
+    index: Tensor = sample_exit_op(*gates, parse_uniform(gates, generator, uniform))
     return index
 
 

@@ -1,7 +1,7 @@
 """`torch.ops.fastexit.head_loss` and `head_readout`: the output head, in bounded memory.
 
-These are loops over matrix products, so the cost of `torch.library.custom_op` is lost in them. In
-return their chunks serve every device, and a backward pass can use what its forward pass made.
+These ops are loops over matmuls, so the overhead of `torch.library.custom_op` is negligible. With
+it, the chunked loop runs on every device, and the backward pass can reuse the forward's gradients.
 """
 
 from collections.abc import Sequence
@@ -40,7 +40,7 @@ def _parameters(head: Head) -> list[Tensor]:
 
 
 def _wants_reference(tensors: list[Tensor]) -> bool:
-    """vmap, jvp and their kin have no rules for these ops, and nor has ONNX."""
+    """Neither torch.func's transforms nor ONNX have rules for these ops."""
     if torch.compiler.is_compiling():
         return is_exporting_to_onnx()
     return any(
@@ -107,15 +107,15 @@ def _fake_loss(*args: Any) -> list[Tensor]:
     return [mass.new_empty(() if summed else mass.shape[:-1]), *_zeros(head, targets, mass, wanted)]
 
 
-def _keep(ctx: Any, inputs: Sequence[Any], output: list[Tensor]) -> None:
+def _setup_context(ctx: Any, inputs: Sequence[Any], output: list[Tensor]) -> None:
     head, targets, mass, ctx.summed, _, wanted = _parse_loss(inputs)
     ctx.set_materialize_grads(False)
     ctx.mark_non_differentiable(*output[1:])
     ctx.save_for_backward(*targets, mass, head.weight, head.bias, *head.states)
     ctx.stacked, ctx.dtype = head.stacked, head.dtype
-    ctx.slopes = torch.where((mass == 0) & ~output[1].isfinite(), 0, output[1])
+    ctx.loss_per_mass = torch.where((mass == 0) & ~output[1].isfinite(), 0, output[1])
     # Not as saved tensors, so that the first backward pass can take them and scale them in place.
-    ctx.made = (list(wanted), output[2:]) if ctx.summed else None
+    ctx.precomputed = (list(wanted), output[2:]) if ctx.summed else None
 
 
 def _saved_call(ctx: Any) -> tuple[Head, Targets, Tensor]:
@@ -145,7 +145,7 @@ def _reference_gradients(ctx: Any, grad: Tensor) -> tuple[Gradients, Tensor]:
 
 def _backward(ctx: Any, grads: list[Tensor | None]) -> tuple[Any, ...]:
     """Autograd casts each gradient to the dtype of its input."""
-    grad, made, ctx.made = grads[0], ctx.made, None
+    grad, precomputed, ctx.precomputed = grads[0], ctx.precomputed, None
     of_states, _, of_weight, of_bias = ctx.needs_input_grad[:4]
     wanted = [any(of_states), of_weight, of_bias]
     if grad is None:
@@ -153,8 +153,8 @@ def _backward(ctx: Any, grads: list[Tensor | None]) -> tuple[Any, ...]:
     elif torch.is_grad_enabled() or (type(grad) is Tensor and not are_plain([grad])):  # Batched.
         found, of_mass = _reference_gradients(ctx, grad)
     else:
-        if made is not None and made[0] == wanted:
-            tensors = [_scaled(gradient, grad) for gradient in made[1]]
+        if precomputed is not None and precomputed[0] == wanted:
+            tensors = [_scaled(gradient, grad) for gradient in precomputed[1]]
         elif any(wanted):  # The rows have factors of their own, or this is a second pass.
             head, targets, mass = _saved_call(ctx)
             tensors = _loss_op(*head, *targets, mass * grad[..., None], True, False, wanted)[2:]
@@ -162,14 +162,14 @@ def _backward(ctx: Any, grads: list[Tensor | None]) -> tuple[Any, ...]:
             tensors = []
         found, of_mass = (
             _as_gradients(len(of_states), wanted, tensors),
-            ctx.slopes * grad[..., None],
+            ctx.loss_per_mass * grad[..., None],
         )
     nothing: list[None] = [None] * len(of_states)
     of_head = found.states or nothing, None, found.weight, found.bias, None
     return *of_head, None, None, of_mass, None, None, None
 
 
-_loss_op.register_autograd(_backward, setup_context=_keep)
+_loss_op.register_autograd(_backward, setup_context=_setup_context)
 
 
 def head_loss(
@@ -177,13 +177,14 @@ def head_loss(
 ) -> list[Tensor]:
     """sum(mass * losses), of each row or of all; and the losses, which carry no gradient.
 
-    A sum's gradients are known up to one factor as soon as its logits are, so they are made now.
+    The gradients of a sum are known up to one factor once its logits are, so the forward pass
+    computes them.
     """
     if _wants_reference([*_parameters(head), *targets, mass]):
         return reference.head_loss(head, targets, mass, summed, validate)
-    ahead = summed and torch.is_grad_enabled()
+    precompute = summed and torch.is_grad_enabled()
     groups = head.states, [head.weight], [] if head.bias is None else [head.bias]
-    wanted = [ahead and any(x.requires_grad for x in group) for group in groups]
+    wanted = [precompute and any(x.requires_grad for x in group) for group in groups]
     outputs: list[Tensor] = _loss_op(*head, *targets, mass, summed, validate, wanted)
     return outputs[:2]
 

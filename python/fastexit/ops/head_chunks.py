@@ -19,15 +19,15 @@ LEAST_CHUNK_BYTES = 32 * 2**20
 # Each chunk reads the weight twice and rewrites its gradient. To hide that behind arithmetic, a
 # chunk grows with the weight: to three quarters of a float32 gradient, or to half of it where
 # autocast's copy of the weight takes memory too.
-_CHUNK_BYTES_A_WEIGHT, _BESIDE_A_COPY = 3, 2
+_CHUNK_BYTES_PER_WEIGHT, _CHUNK_BYTES_PER_CAST_WEIGHT = 3, 2
 # Matmuls work in tiles of rows, and a partial tile costs as much as a whole one.
 _ROW_MULTIPLE = 64
-_LINE_BYTES = 128  # Of a GPU's cache, and two of a CPU's.
-# So much of a 16-bit matmul is still in the CPU's cache when it goes to or from float32.
+_LINE_BYTES = 128  # One cache line of a GPU, and two of a CPU.
+# A tile of a 16-bit matmul this size stays in the CPU's cache while it is cast to or from float32.
 _TILE_ROWS = 1024
-# Fewer rows take less time than converting the weight to float32 does.
+# Below this, an emulated 16-bit matmul is quicker than casting the weight to float32.
 _ROWS_WORTH_WIDENING = 8
-# float16 logits take their gradient with the largest weight scaled to this, lest it underflow.
+# Loss scaling for float16: the largest weight becomes this, so that gradients do not underflow.
 _FLOAT16_PEAK = 2.0**15
 
 
@@ -68,7 +68,9 @@ def cross_entropy_in_place(
 def _chunk_rows(head: Head, rows: int, buffers: int = 1) -> int:
     """Splits the rows about evenly."""
     vocabulary, hidden = head.weight.shape
-    share = _CHUNK_BYTES_A_WEIGHT if head.weight.dtype is head.dtype else _BESIDE_A_COPY
+    share = (
+        _CHUNK_BYTES_PER_WEIGHT if head.weight.dtype is head.dtype else _CHUNK_BYTES_PER_CAST_WEIGHT
+    )
     budget = max(LEAST_CHUNK_BYTES, share * vocabulary * hidden)
     most = max(1, budget // (max(buffers * vocabulary, 4 * hidden) * head.dtype.itemsize))
     step = _ROW_MULTIPLE if most >= _ROW_MULTIPLE else 1
@@ -79,7 +81,7 @@ def _chunk_rows(head: Head, rows: int, buffers: int = 1) -> int:
 def _is_emulated(operand: Tensor) -> bool:
     """Whether the device lacks a matmul for this 16-bit dtype, so that float32 tiles must serve.
 
-    torch's stand-in takes many times as long on a CPU, and on a GPU refuses a float32 result.
+    torch's fallback takes many times as long on a CPU, and on a GPU refuses a float32 result.
     """
     is_bfloat16 = operand.dtype is torch.bfloat16
     if operand.is_cuda:
@@ -105,7 +107,7 @@ class _Projection:
         self.bias = None if head.bias is None else head.bias.to(head.dtype)
 
     def empty_logits(self, rows: int) -> Tensor:
-        """Rows are an odd number of lines apart: aligned, and spread over a cache's sets."""
+        """Rows are an odd number of cache lines apart, so they are aligned and use every set."""
         vocabulary, line = self.weight.shape[0], _LINE_BYTES // self.weight.itemsize
         stride = (-(-vocabulary // line) | 1) * line if vocabulary > line else vocabulary
         return empty_operand(self.weight, (rows, stride), self.weight.dtype)[0][:, :vocabulary]
@@ -153,7 +155,7 @@ def _take_rows(state: Tensor, rows: Tensor) -> Tensor:
 
 
 def _segments(begin: int, end: int, rows: Tensor) -> Iterator[tuple[int, Tensor, slice]]:
-    """With the rounds' rows laid end to end, each round in [begin, end): its rows and its place."""
+    """With the rounds' rows laid end to end, each round in [begin, end): its rows and its span."""
     count = len(rows)
     for index in range(begin // count, -(-end // count)):
         start = index * count
@@ -173,7 +175,7 @@ def fill_losses(
 ) -> None:
     """Each round's cross-entropy, and the gradients of sum(mass * losses). All start as zeros."""
     counted, rounds = targets.counted.flatten(), mass.shape[-1]
-    # Only the CPU can leave out the rows that do not count without waiting for a device.
+    # Only the CPU can leave out the rows that do not count without a host sync.
     on_cpu = counted.is_cpu
     rows = counted.nonzero()[:, 0] if on_cpu else torch.arange(len(counted), device=counted.device)
     if not (total := len(rows) * rounds):
@@ -190,13 +192,13 @@ def fill_losses(
     projection, size = _Projection(head), _chunk_rows(head, total)
     buffer = projection.empty_logits(size)
     state_buffer = projection.weight.new_empty(size, head.weight.shape[1])
-    sources, sinks = head.as_states().each_round(), _flat_rounds(head, gradients.states)
+    sources, destinations = head.as_states().each_round(), _flat_rounds(head, gradients.states)
     for begin in range(0, total, size):
         end = min(begin + size, total)
         states, own = state_buffer[: end - begin], weights[begin:end]
         segments = list(_segments(begin, end, rows))
-        for index, taken, place in segments:
-            states[place] = _take_rows(sources[index], taken)
+        for index, taken, span in segments:
+            states[span] = _take_rows(sources[index], taken)
         chunk = projection.logits(states, buffer)
         cross_entropy_in_place(chunk, classes[begin:end], own if wanted else None, found[begin:end])
         if gradients.weight is not None:
@@ -204,14 +206,16 @@ def fill_losses(
             _add_matmul(gradients.weight, chunk.T, states.masked_fill_(own[:, None] == 0, 0))
         if gradients.bias is not None:
             _add_matmul(gradients.bias[:, None], chunk.T, states.new_ones(len(states), 1))
-        if sinks:
+        if destinations:
             if unit is None and not _is_emulated(chunk):
-                product = torch.mm(chunk, projection.weight, out=states)
+                grad_states = torch.mm(chunk, projection.weight, out=states)
             else:
-                product = torch.zeros_like(states, dtype=torch.float32)
-                _add_matmul(product, chunk, projection.weight)
-            for index, taken, place in segments:
-                sinks[index].index_copy_(0, taken, product[place].to(sinks[index].dtype))
+                grad_states = torch.zeros_like(states, dtype=torch.float32)
+                _add_matmul(grad_states, chunk, projection.weight)
+            for index, taken, span in segments:
+                destinations[index].index_copy_(
+                    0, taken, grad_states[span].to(destinations[index].dtype)
+                )
 
     losses.view(-1, rounds).index_copy_(0, rows, found.view(rounds, -1).T)
     losses.masked_fill_(~targets.counted[..., None], 0)

@@ -145,7 +145,7 @@ class _Op:
 
 
 class _Differentiable(torch.autograd.Function):
-    """Takes the tensors apart from the call, since autograd tracks only those passed one by one."""
+    """Takes the tensors as separate arguments, since autograd does not look inside lists."""
 
     @staticmethod
     def forward(ctx: Any, call: tuple[_Op, Function, Sequence[Any]], *tensors: Tensor) -> Any:
@@ -219,7 +219,7 @@ def define_op(
     backward: Callable[..., Gradients] | Literal["reference"] | None = None,
     inner_axes: Callable[..., int] | None = None,
     shared: Collection[str] = (),
-    draws: Collection[str] = (),
+    random: Collection[str] = (),
 ) -> Function:
     """Defines `torch.ops.fastexit.<name>`, whose first tensor decides the device.
 
@@ -236,12 +236,12 @@ def define_op(
         backward: `backward(grads, the names that want one, *call)`; or "reference" to run that
             whenever a gradient is wanted. Without it, the outputs carry no gradient.
         inner_axes: Makes the function that is returned take DTensors. `accepting_dtensors`
-            describes it, and `shared` and `draws`, which here are names in the schema.
+            describes it, and `shared` and `random`, which here are names in the schema.
     """
     name, _, rest = schema.partition("(")
     listed, _, returns = rest.rpartition(") -> ")
     kinds, names = zip(*(x.partition("=")[0].split() for x in listed.split(", ")), strict=True)
-    if unknown := {*shared, *draws} - {*names}:
+    if unknown := {*shared, *random} - {*names}:
         raise ValueError(f"{name} has no argument {', '.join(unknown)}")
     tensors = [(k, names[k], kind) for k, kind in enumerate(kinds) if kind.startswith("Tensor")]
     packs: dict[str, Function] = {"Tensor": lambda outputs: outputs[0], "Tensor[]": list}
@@ -259,7 +259,7 @@ def define_op(
     torch.library.register_fake(f"fastexit::{name}", op.fake, lib=_library)
     dispatched: Function = getattr(torch.ops.fastexit, name).default
     if inner_axes is not None:
-        positions = ([names.index(x) for x in kind] for kind in (shared, draws))
+        positions = ([names.index(x) for x in kind] for kind in (shared, random))
         dispatched = accepting_dtensors(dispatched, inner_axes, *positions)
 
     def call(*args: Any) -> Any:

@@ -27,13 +27,13 @@ def accepting_dtensors(
     function: Function,
     inner_axes: Callable[..., int] = lambda *_: 1,
     shared: Collection[int] = (),
-    draws: Collection[int] = (),
+    random: Collection[int] = (),
 ) -> Function:
-    """`function`, for calls whose first argument is a DTensor or a list of them, and for others.
+    """Wraps `function` so that its first argument may also be a DTensor, or a list of them.
 
     That argument's axes are rows, but for the last `inner_axes(*args)`. Every other tensor starts
     with the same axes or is a scalar, but for those at the positions in `shared`. So do the
-    results, where a scalar is a sum over rows. `draws` are the positions of random numbers.
+    results, where a scalar is a sum over rows. `random` has the positions of random numbers.
     """
 
     def call(*args: Any) -> Any:
@@ -41,7 +41,7 @@ def accepting_dtensors(
         if not is_dtensor(first):
             return function(*args)
         rows = first.shape[: max(first.dim() - inner_axes(*args), 0)]
-        return _run_on_local_rows(function, args, first.device_mesh, rows, shared, draws)
+        return _run_on_local_rows(function, args, first.device_mesh, rows, shared, random)
 
     return call
 
@@ -68,15 +68,15 @@ def _run_on_local_rows(
     mesh: Any,
     rows: torch.Size,
     shared: Collection[int],
-    draws: Collection[int],
+    random: Collection[int],
 ) -> Any:
     from torch.distributed.tensor import DTensor, Partial, Replicate
 
     for tensor in tree_leaves(args):
         if is_dtensor(tensor) and tensor.device_mesh != mesh:
             raise ValueError(f"DTensors must share one mesh, got {mesh} and {tensor.device_mesh}")
-    # Checks the whole shapes alike on every rank, and gives those of the results.
-    outlines = function(*tree_map_only(Tensor, _outline, args))
+    # A run on meta tensors makes every rank raise the same error, and gives the global shapes.
+    metas = function(*tree_map_only(Tensor, _as_meta, args))
     placements = _row_placements([x for k, x in enumerate(args) if k not in shared], mesh, rows)
     replicated = [Replicate()] * mesh.ndim
 
@@ -101,34 +101,34 @@ def _run_on_local_rows(
             local_args.append([to_local(tensor, position) for tensor in arg])
         elif not isinstance(arg, Tensor):
             local_args.append(arg)
-        elif position in draws and not is_dtensor(arg):
-            local_args.append(_agreed(to_local(arg, position), mesh, placements))
+        elif position in random and not is_dtensor(arg):
+            local_args.append(_broadcast_to_replicas(to_local(arg, position), mesh, placements))
         else:
             local_args.append(to_local(arg, position))
 
-    def from_local(local: Tensor, outline: Tensor) -> Tensor:
-        if outline.dim() == 0:
+    def from_local(local: Tensor, meta: Tensor) -> Tensor:
+        if meta.dim() == 0:
             parts = [p if p.is_replicate() else Partial() for p in placements]
             total = DTensor.from_local(local, mesh, parts, run_check=False)
             return total.redistribute(mesh, replicated)
         # A redistributed input may have changed its layout, and with it that of the result.
-        order = sorted(range(outline.dim()), key=outline.stride, reverse=True)
+        order = sorted(range(meta.dim()), key=meta.stride, reverse=True)
         local = local.permute(order).contiguous().permute([*map(order.index, range(len(order)))])
         return DTensor.from_local(
-            local, mesh, placements, run_check=False, shape=outline.shape, stride=outline.stride()
+            local, mesh, placements, run_check=False, shape=meta.shape, stride=meta.stride()
         )
 
-    return tree_map(from_local, function(*local_args), outlines)
+    return tree_map(from_local, function(*local_args), metas)
 
 
-def _outline(tensor: Tensor) -> Tensor:
+def _as_meta(tensor: Tensor) -> Tensor:
     return torch.empty_strided(tensor.shape, tensor.stride(), dtype=tensor.dtype, device="meta")
 
 
-def _agreed(draws: Any, mesh: Any, placements: list[Any]) -> Any:
-    """Ranks that hold copies of a row must exit it alike, whatever their seeds."""
+def _broadcast_to_replicas(random: Any, mesh: Any, placements: list[Any]) -> Any:
+    """Ranks that hold copies of a row must choose the same exit, whatever their seeds."""
     for axis, placement in enumerate(placements):
         if placement.is_replicate():
-            draws = draws.clone(memory_format=torch.contiguous_format)
-            dist.broadcast(draws, group=mesh.get_group(axis), group_src=0)
-    return draws
+            random = random.clone(memory_format=torch.contiguous_format)
+            dist.broadcast(random, group=mesh.get_group(axis), group_src=0)
+    return random

@@ -68,7 +68,7 @@ _change_op = define_op(
 
 
 def readout_signals(logits: Tensor, previous: Tensor | None = None) -> ReadoutSignals:
-    """What q = softmax(logits) says of its own certainty, from one read of the logits.
+    """Measures of how certain q = softmax(logits) is, from one pass over the logits.
 
     The answer is argmax(logits), the confidence max(q), the margin max(q) minus the second largest
     and the entropy -sum(q * log(q)). With p = softmax(previous), kl is sum(p * log(p / q)). None of

@@ -22,7 +22,7 @@ Device = torch.device | str | None
 _Method = TypeVar("_Method", bound=Callable[..., Any])
 
 
-# These mark methods and not classes, so that a subclass keeps a promise only with the method.
+# These mark methods and not classes, so that a subclass that overrides a method loses its mark.
 def pure(step: _Method) -> _Method:
     """Declares that `step` reads only its arguments, and changes nothing."""
     vars(step)["is_pure"] = True
@@ -78,7 +78,7 @@ class Policy(ABC):
 
     @property
     def has_own_decide(self) -> bool:
-        """Whether `decide` may differ from stepping. Where every round runs, it then counts."""
+        """Whether `decide` may differ from stepping. If so, runs at full depth follow `decide`."""
         return not hasattr(self.decide, "agrees_with_step")
 
     @property
@@ -88,7 +88,7 @@ class Policy(ABC):
 
     @property
     def calibrated_under(self) -> frozenset[str]:
-        """The cache rules of the recordings that its settings come from. Decoding keeps to them."""
+        """The cache rules that it was calibrated under. Decoding refuses it under any other."""
         return frozenset(filter(None, [self._calibrated_under]))
 
     def for_rule(self, cache_rule: str | None) -> "Policy":
@@ -98,9 +98,9 @@ class Policy(ABC):
         return own
 
     def seeded(self, generator: torch.Generator) -> "Policy":
-        """This policy, drawing from `generator` in place of torch's default one.
+        """This policy, sampling from `generator` in place of torch's default one.
 
-        One that draws nothing returns itself.
+        A policy that is not random returns itself.
         """
         return self
 
@@ -205,7 +205,7 @@ def describe(policy: object) -> str:
 
 @dataclass(frozen=True, repr=False)
 class Configured(Policy):
-    """A policy that its few settings describe."""
+    """A policy whose settings are its dataclass fields."""
 
     def __repr__(self) -> str:
         shown = [repr(getattr(self, f.name)) for f in fields(self) if not f.kw_only]
@@ -244,7 +244,7 @@ class Adaptive(Configured):
 
 
 def check_one_round(name: str, values: Tensor, round_index: int | Tensor, memory: Any = ()) -> None:
-    """Broadcasting would hide any of these mistakes."""
+    """Checks the shapes in one `step`, since broadcasting would hide a wrong one."""
     if as_tensor(name, values).dim() != 1:
         raise ValueError(f"one round's {name} must have shape [rows], got {list(values.shape)}")
     if isinstance(memory, Tensor) and memory.shape[0] != values.shape[0]:

@@ -23,7 +23,7 @@ from fastexit.policies.base import (
     pure,
 )
 from fastexit.policies.json_format import savable
-from fastexit.policies.sharded import on_own_rows, refuse_dtensors
+from fastexit.policies.sharded import on_local_rows, refuse_dtensors
 
 
 def widened(name: str, values: Tensor) -> Tensor:
@@ -82,7 +82,7 @@ class SignalThreshold(Adaptive):
         return memory, self._stop(values, signals, round_index)
 
     @agrees_with_step
-    @on_own_rows
+    @on_local_rows
     def decide(self, signals: Signals) -> Tensor:
         fires = type(self)._test(self._recorded(signals), self._limit(signals))
         return first_exit(self._first_index, fires)
@@ -145,7 +145,7 @@ class ScoreAtLeast(SignalThreshold):
     def _read(self, signals: Signals) -> Tensor:
         score = read(signals, "score", self)
         if not score.is_floating_point() and score.dtype in (*INTEGER_DTYPES, torch.bool):
-            return score.to(memory_dtype(score.device))  # A count of votes, or a verdict.
+            return score.to(memory_dtype(score.device))  # Such as a count of votes, or a flag.
         return widened("score", score)
 
     def start(self, rows: int, device: Device = None) -> Any:

@@ -20,7 +20,7 @@ from fastexit.policies.base import (
     pure,
 )
 from fastexit.policies.json_format import savable
-from fastexit.policies.sharded import on_own_rows, refuse_dtensors
+from fastexit.policies.sharded import on_local_rows, refuse_dtensors
 
 
 @savable
@@ -41,7 +41,7 @@ class FixedDepth(Configured):
         return super().depths if is_own_step else (self.rounds, self.rounds)
 
     def start(self, rows: int, device: Device = None) -> Tensor:
-        # It remembers only how many rows there are, and where, since the signals may be empty.
+        # The signals may be empty, so the memory supplies the number of rows and the device.
         return torch.zeros(rows, dtype=torch.bool, device=device)
 
     @pure
@@ -53,7 +53,7 @@ class FixedDepth(Configured):
         return memory, torch.ones_like(memory) if done else torch.zeros_like(memory)
 
     @agrees_with_step
-    @on_own_rows
+    @on_local_rows
     def decide(self, signals: Signals) -> Tensor:
         like = recorded_like(signals)
         return torch.full(like.shape[:-1], min(self.rounds, like.shape[-1]) - 1, device=like.device)
@@ -104,6 +104,6 @@ class Patience(Adaptive):
         return (answer.to(torch.int64, copy=True), streak), stop
 
     @agrees_with_step
-    @on_own_rows
+    @on_local_rows
     def decide(self, signals: Signals) -> Tensor:
         return first_exit(self.min_rounds - 1, self._recorded(signals) >= self.repeats)

@@ -26,7 +26,7 @@ def gate_keywords(signals: Signals, min_rounds: int, reader: object) -> dict[str
 
 
 def _new_memory(rule: str, rows: int, device: Device) -> Tensor:
-    """Every rule starts from a whole mass in its first slot, and nothing in the others."""
+    """The first column is the mass that is left, which starts at 1. The others start at 0."""
     device = torch.get_default_device() if device is None else torch.device(device)
     shape, dtype = (rows, gate_round.MEMORY_WIDTHS[rule]), gate_round.memory_dtype(device)
     if shape[1] == 1:
@@ -94,10 +94,10 @@ class CdfThreshold(GateRule):
 @savable
 @dataclass(frozen=True, repr=False)
 class Sampled(GateRule):
-    """Draws each row's exit from the exit distribution, as `sample_exit` does.
+    """Samples each row's exit from the exit distribution, as `sample_exit` does.
 
-    `start` and `decide` take one draw a row from `generator`, or from torch's default one, so they
-    agree from the same seed. A saved policy does not keep the generator.
+    `start` and `decide` take one random number a row from `generator`, or from torch's default
+    one, so they agree from the same seed. A saved policy does not keep the generator.
     """
 
     generator: torch.Generator | None = field(default=None, kw_only=True, compare=False)
@@ -111,14 +111,14 @@ class Sampled(GateRule):
         object.__setattr__(own, "generator", self.generator or generator)
         return own
 
-    def _draw(self, rows: int, device: torch.device) -> Tensor:
+    def _sample_uniform(self, rows: int, device: torch.device) -> Tensor:
         if self.generator is None:
             return torch.rand(rows, dtype=torch.float32, device=device)
         return torch.rand(rows, dtype=torch.float32, device=device, generator=self.generator)
 
     def start(self, rows: int, device: Device = None) -> Tensor:
         memory = _new_memory(gate_round.SAMPLE, rows, device)
-        memory[:, 2] = self._draw(rows, memory.device)
+        memory[:, 2] = self._sample_uniform(rows, memory.device)
         return memory
 
     @pure
@@ -128,8 +128,8 @@ class Sampled(GateRule):
     @agrees_with_step
     def decide(self, signals: Signals) -> Tensor:
         gates, like = gate_keywords(signals, self.min_rounds, self), recorded_like(signals)
-        draws = self._draw(like.numel() // like.shape[-1], like.device)
-        return sample_exit(**gates, uniform=draws.view(like.shape[:-1]))
+        uniform = self._sample_uniform(like.numel() // like.shape[-1], like.device)
+        return sample_exit(**gates, uniform=uniform.view(like.shape[:-1]))
 
 
 @savable

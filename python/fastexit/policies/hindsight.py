@@ -13,7 +13,7 @@ from fastexit.policies.base import Adaptive, Device
 from fastexit.policies.comparisons import widened
 from fastexit.policies.gates import gate_keywords
 from fastexit.policies.json_format import savable
-from fastexit.policies.sharded import on_own_rows
+from fastexit.policies.sharded import on_local_rows
 
 
 class Hindsight(Adaptive):
@@ -36,7 +36,7 @@ class Hindsight(Adaptive):
     def step(self, memory: Any, signals: Signals, round_index: int | Tensor) -> NoReturn:
         self._refuse()
 
-    @on_own_rows
+    @on_local_rows
     def decide(self, signals: Signals) -> Tensor:
         last = recorded_like(signals).shape[-1] - 1
         first = min(self.min_rounds - 1, last)

@@ -1,4 +1,4 @@
-"""The JSON form of a policy. Classes make themselves known here, so it imports none of them."""
+"""The JSON form of a policy. Classes register with `savable`, so it imports none of them."""
 
 import json
 from collections import Counter
@@ -25,7 +25,7 @@ def savable(kind: type[_Policy]) -> type[_Policy]:
 
 
 def _settings(kind: Any) -> list[Field[Any]]:
-    """A generator is no setting: it is the state of one process."""
+    """The fields that are saved. A generator is left out, since it is the state of one process."""
     kept = (field for field in fields(kind) if field.compare)
     return sorted(kept, key=lambda field: bool(field.kw_only))
 

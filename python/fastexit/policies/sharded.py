@@ -12,8 +12,8 @@ from fastexit.ops.sharding import accepting_dtensors, is_dtensor
 _Decide = TypeVar("_Decide", bound=Callable[..., Tensor])
 
 
-def on_own_rows(decide: _Decide) -> _Decide:
-    """For a `decide` that draws nothing: each rank decides on the rows that it holds."""
+def on_local_rows(decide: _Decide) -> _Decide:
+    """For a `decide` that is not random: each rank decides on the rows that it holds."""
 
     @wraps(decide)
     def call(self: Any, signals: Signals) -> Tensor:

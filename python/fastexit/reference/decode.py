@@ -26,9 +26,9 @@ def swiglu(gate: Tensor, up: Tensor) -> Tensor:
 
 
 def _store(pool: Tensor, slots: Tensor, entries: Tensor) -> None:
-    """Leaving out the rows with a negative slot would need a host sync.
+    """Writes each row to its cache slot. Dropping those with a negative slot would be a host sync.
 
-    So they repeat the write of one donor row. If no row stores, the donor rewrites slot 0.
+    So those repeat the write of one donor row. If no row stores, the donor rewrites slot 0.
     """
     stores, targets = slots >= 0, slots.clamp(min=0)
     entries = entries.where(stores[:, None, None], pool.index_select(0, targets))

@@ -75,9 +75,8 @@ class Distribution:
             log_stay = torch.where(gates == 1, -inf, torch.where(gates == 1, 0, -gates).log1p())
             return log_or_minus_infinity(gates), log_stay
         log_sum = minus_magnitude(gates).exp().log1p()
-        return torch.where(gates < 0, gates, 0) - log_sum, torch.where(
-            gates < 0, 0, -gates
-        ) - log_sum
+        log_stop = torch.where(gates < 0, gates, 0) - log_sum
+        return log_stop, torch.where(gates < 0, 0, -gates) - log_sum
 
     def reach(self) -> Tensor:
         _, stay = self.chances(self.forced)
@@ -90,7 +89,7 @@ class Distribution:
         return self.forced if tail == "force" else self.unforced
 
     def shift(self, gates: Tensor) -> Tensor:
-        """Stop chances over exp(shift) cannot all underflow. It cancels when renormalizing."""
+        """Dividing the stop chances by exp(shift) avoids underflow. Renormalizing cancels it."""
         return gates.detach().amax(-1, keepdim=True).clamp(max=0)
 
     def shifted_mass(self, gates: Tensor) -> Tensor:
@@ -120,7 +119,7 @@ class Distribution:
 
     def cdf(self, tail: str) -> Tensor:
         total = self.mass(tail).cumsum(-1)
-        # Rounding may leave the sum a little off 1. That is mended in the value, not the gradient.
+        # Rounding may leave the sum a little off 1. This corrects the value, not the gradient.
         complete = (self.chances(self.gates_for(tail))[1] == 0).cumsum(-1) > 0
         if tail == "renormalize":
             complete = complete | (self.round >= self.last)

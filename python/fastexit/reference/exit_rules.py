@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from fastexit._core.gates import is_bad_draw, is_bad_threshold
+from fastexit._core.gates import is_bad_threshold, is_bad_uniform
 from fastexit.reference.distribution import Distribution, sum_before
 
 
@@ -18,7 +18,7 @@ def first_round(exits: Distribution, fires: Tensor) -> Tensor:
 
 
 def tie_slack(exits: Distribution) -> Tensor | float:
-    """How far rounding may have moved a sum or product of typed probabilities."""
+    """How far rounding may have moved a sum or product of probabilities written in decimal."""
     dtype = exits.forced.dtype
     return 0.0 if exits.logits else (exits.round + 1).to(dtype) * torch.finfo(dtype).eps
 
@@ -37,12 +37,12 @@ def threshold_index(exits: Distribution, threshold: float | Tensor) -> Tensor:
 
 def sample_index(exits: Distribution, uniform: Tensor) -> Tensor:
     dtype = exits.forced.dtype
-    draw = uniform.to(torch.promote_types(uniform.dtype, dtype))[..., None]
-    draw = torch.where(is_bad_draw(draw), torch.nan, draw)
+    sample = uniform.to(torch.promote_types(uniform.dtype, dtype))[..., None]
+    sample = torch.where(is_bad_uniform(sample), torch.nan, sample)
     survival = exits.reach() * exits.chances(exits.forced)[1]
     # The same test twice: each form is precise at its own end of [0, 1).
-    low, high = exits.cdf("force") > draw.to(dtype), survival < (1 - draw).to(dtype)
-    return first_round(exits, choose(draw < 0.5, low, high))
+    low, high = exits.cdf("force") > sample.to(dtype), survival < (1 - sample).to(dtype)
+    return first_round(exits, choose(sample < 0.5, low, high))
 
 
 def act_outputs(exits: Distribution, eps: float) -> tuple[Tensor, Tensor, Tensor]:

@@ -26,25 +26,25 @@ class Round:
         self.stop, self.stay = stop_and_stay(gates, logits)
         self.tie_slack = (index + 1) * (0 if logits else torch.finfo(gates.dtype).eps)
 
-    def recall(self, memory: Tensor) -> tuple[Tensor, ...]:
+    def unpack(self, memory: Tensor) -> tuple[Tensor, ...]:
         return memory.to(self.stop.dtype).unbind(-1)
 
 
 def threshold_round(now: Round, memory: Tensor, threshold: float) -> tuple[list[Tensor], Tensor]:
-    (reach,) = now.recall(memory.detach())
+    (reach,) = now.unpack(memory.detach())
     survival = reach * now.stay.detach()
     may_end = now.is_certain if threshold == 1 else now.has_mass
     return [survival], may_end & (survival <= (1 - threshold) + now.tie_slack)
 
 
 def sample_round(now: Round, memory: Tensor, _: float) -> tuple[list[Tensor], Tensor]:
-    reach, cdf, draw = now.recall(memory.detach())
+    reach, cdf, sample = now.unpack(memory.detach())
     survival = reach * now.stay.detach()
     cdf = (cdf + reach * now.stop.detach() + now.is_certain).clamp(max=1)
-    return [survival, cdf, draw], choose(draw < 0.5, cdf > draw, survival < 1 - draw)
+    return [survival, cdf, sample], choose(sample < 0.5, cdf > sample, survival < 1 - sample)
 
 
 def act_round(now: Round, memory: Tensor, eps: float) -> tuple[list[Tensor], Tensor]:
-    earlier_remainder, earlier_stop = now.recall(memory)
+    earlier_remainder, earlier_stop = now.unpack(memory)
     remainder = earlier_remainder - earlier_stop
     return [remainder, now.stop], now.has_mass & (remainder - now.stop <= eps + now.tie_slack)

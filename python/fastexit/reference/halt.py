@@ -9,9 +9,9 @@ from fastexit._core.gates import (
     Tail,
     check_gate_values,
     check_gates,
-    parse_draws,
     parse_gates,
     parse_threshold,
+    parse_uniform,
     restore_axis,
 )
 from fastexit._core.results import ActResult, HaltResult
@@ -129,7 +129,7 @@ def sample_exit(
     validate: bool = False,
 ) -> Tensor:
     gates = parse_gates(probs, logits, dim, min_rounds, max_rounds, validate)
-    uniform = parse_draws(gates, generator, uniform)
+    uniform = parse_uniform(gates, generator, uniform)
     return sample_index(checked_distribution(gates, uniform=uniform), uniform)
 
 

@@ -66,7 +66,7 @@ def head_loss(
     states, counted = _stacked(head), targets.counted[..., None]
     classes = torch.where(counted, targets.classes[..., None], 0)
     losses = _cross_entropy(_logits(head, states).detach(), classes)
-    # Whatever an unused state holds, it then meets no arithmetic and gets no gradient.
+    # Unused states are zeroed first, so that a NaN in one reaches neither loss nor gradients.
     used = counted & ((mass != 0) | losses.isfinite())
     live = _cross_entropy(_logits(head, torch.where(used[..., None], states, 0)), classes)
     total = weighted(torch.where(counted, mass, 0), torch.where(used, live, 0)).sum(-1)

@@ -24,7 +24,7 @@ def weighted(weights: Tensor, values: Tensor) -> Tensor:
 
 
 def without_masked_rows(values: Tensor, mask: Tensor | None) -> Tensor:
-    """Whatever a masked row holds, it then meets no arithmetic and gets no gradient."""
+    """Zeroes the masked rows, so that a NaN in one reaches neither the loss nor the gradients."""
     return values if mask is None else torch.where(mask[..., None], values, 0)
 
 

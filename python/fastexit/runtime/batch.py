@@ -18,15 +18,15 @@ class Batch:
         self._rounds, self._device = rounds, device
         self.size = self.live = rows
         self._is_live: Tensor | None = None  # None while no row is idle.
-        self._origins: Tensor | None = None  # Each row's place in the input. None until rows move.
+        self._origins: Tensor | None = None  # Each row's index in the input. None until rows move.
         # For each round with exits: its rows' origins, their exit index and their outputs.
         self._exits: list[list[Tensor]] = []
 
     def pad(self, size: int) -> None:
         """Before the first round: adds idle copies of row 0."""
-        places = torch.arange(size, device=self._device)
-        self.size, self._is_live = size, places < self.live
-        self._rounds.reorder(places * self._is_live)
+        positions = torch.arange(size, device=self._device)
+        self.size, self._is_live = size, positions < self.live
+        self._rounds.reorder(positions * self._is_live)
 
     def count_exits(self, stop: Tensor | None) -> int:
         """How many live rows stop, from a host sync. None stops every row."""
@@ -52,7 +52,9 @@ class Batch:
         if self.live < size:
             kept = functional.pad(kept, (0, size - self.live))
             self._is_live = torch.arange(size, device=self._device) < self.live
-        check_rows("the policy's memory", memory := rounds.remembered(), self.size, self._device)
+        check_rows(
+            "the policy's memory", memory := rounds.memory_tensors(), self.size, self._device
+        )
         rounds.replace([x.index_select(0, kept) for x in outputs + memory])
         self.size, self._origins = size, self._origins_of(kept)
 
@@ -62,8 +64,8 @@ class Batch:
             check_rows("the state", outputs := self._rounds.outputs(), self.size, self._device)
             index = torch.full((self.size,), round_index, device=self._device)
             return self._rounds.result(outputs, index)
-        # With no live row, this still ties the rounds that were run for other ranks into the
-        # graph, so that every rank's backward pass meets the same collectives.
+        # Even with no live row, this adds the rounds that were run for other ranks to the autograd
+        # graph, so that every rank's backward pass runs the same collectives.
         if self._is_live is None and self._origins is not None:
             self._store(self._origins, round_index, self._checked_outputs())
         else:

@@ -21,8 +21,8 @@ class Input(NamedTuple):
 class Buckets:
     """One bucket runs at a time, that of the oldest input. Inputs of other shapes wait.
 
-    Results leave in order, so what is read after a waiting input must be kept. Once that comes to
-    `lookahead` rows, the bucket ends.
+    Results are yielded in order, so everything that is read after a waiting input stays in memory.
+    Once that reaches `lookahead` rows, the running bucket ends.
     """
 
     layout: Layout
@@ -32,7 +32,7 @@ class Buckets:
         self._inputs, self._lookahead = inputs, lookahead
         self._count = self._rows_read = 0
         self._kinds: list[tuple[torch.dtype, int]] = []
-        # Each with the number of rows that were read before it. The oldest's shape comes first.
+        # Each input is paired with the rows read before it. The oldest input's bucket is first.
         self._waiting: dict[RowShapes, deque[tuple[int, Input]]] = {}
 
     def __iter__(self) -> Iterator[Iterator[Input]]:

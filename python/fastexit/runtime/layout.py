@@ -101,7 +101,9 @@ def join_rows(pieces: Sequence[Sequence[Tensor]]) -> list[Tensor]:
     """Each piece holds some rows of every tensor."""
     like = pieces[0][0]
     may_autocast = not like.is_cpu or torch.is_autocast_enabled("cpu")
-    with without_autocast(like) if may_autocast else nullcontext():  # It costs as much as a cat.
+    with (
+        without_autocast(like) if may_autocast else nullcontext()
+    ):  # Entering costs as much as cat.
         return [torch.cat(parts) for parts in zip(*pieces, strict=True)]
 
 
@@ -116,7 +118,7 @@ def check_rows(name: str, tensors: Sequence[Tensor], rows: int, device: torch.de
 
 
 def check_like(name: str, tensors: Sequence[Tensor], earlier: Sequence[Tensor]) -> None:
-    """Copies and `where` would convert and broadcast in silence."""
+    """Checks dtypes and row shapes, which a copy or `where` would silently cast and broadcast."""
     for position, (tensor, like) in enumerate(zip(tensors, earlier, strict=False)):
         if tensor.dtype != like.dtype or tensor.shape[1:] != like.shape[1:]:
             raise ValueError(

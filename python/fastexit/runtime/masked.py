@@ -17,7 +17,7 @@ def _is_exporting() -> bool:
 
 
 def refuse_export(form: str) -> None:
-    """A trace would keep the exits of its example for every input."""
+    """Raises while exporting, since a trace would apply its example's exits to every input."""
     if _is_exporting() or torch.jit.is_tracing():  # type: ignore[attr-defined,no-untyped-call]
         raise ValueError(
             f"{form} cannot be exported, since its batch changes with the data: "
@@ -44,7 +44,7 @@ def _round(
 
 
 def _copies(*tensors: Tensor) -> tuple[Tensor, ...]:
-    """A branch may not change or return what it is given, and both must give the same strides."""
+    """Branches of `torch.cond` may not change or return their inputs, and must agree in strides."""
     return tuple(x.clone(memory_format=torch.contiguous_format) for x in tensors)
 
 
@@ -60,7 +60,7 @@ def _round_if_any_live(
         own = rounds.fork(list(_copies(*tensors)))
         results = list(tensors[: len(own.outputs())])
         live, index, results = _round(own, round_index, max_rounds, live, index, results)
-        return _copies(live, index, *results, *own.remembered())
+        return _copies(live, index, *results, *own.memory_tensors())
 
     def skip(*tensors: Tensor) -> tuple[Tensor, ...]:
         return _copies(*tensors)
@@ -76,11 +76,11 @@ def run_masked(rounds: Rounds, rows: int, device: torch.device, max_rounds: int)
     obstacle = None
     if max_rounds > 1 and _is_exporting():
         try:
-            carried = _copies(live, index, *results, *rounds.remembered())
+            carried = _copies(live, index, *results, *rounds.memory_tensors())
             for round_index in range(1, max_rounds):
                 carried = _round_if_any_live(rounds, round_index, max_rounds, carried)
             return rounds.result(carried[2 : 2 + len(results)], carried[1])
-        except Exception as error:  # A plain trace takes steps that a branch does not.
+        except Exception as error:  # A plain trace accepts steps that `torch.cond` refuses.
             obstacle = error
     for round_index in range(1, max_rounds):
         live, index, results = _round(rounds, round_index, max_rounds, live, index, results)

@@ -1,4 +1,4 @@
-"""The real tokens of a padded batch, side by side."""
+"""Packs the tokens of a padded batch, and unpacks them again."""
 
 import torch
 from torch import Tensor
@@ -13,12 +13,12 @@ from fastexit._core.checks import (
 
 
 def _as_mask(name: str, mask: Tensor, like: Tensor) -> Tensor:
-    # An additive float mask has zeros at the real tokens, and would be read upside down.
+    # An additive float mask has zeros at the real tokens, and would be read inverted.
     check_dtype(name, as_tensor(name, mask), (torch.bool, *INTEGER_DTYPES))
     check_device(name, mask, like.device)
     if mask.shape != like.shape[:2]:
         raise ValueError(f"{name} must have shape {list(like.shape[:2])}, got {list(mask.shape)}")
-    if mask.dtype is not torch.bool:  # So would an integer one, or the ids of packed texts.
+    if mask.dtype is not torch.bool:  # An additive integer mask, or ids of packed documents.
         assert_values(f"{name} must hold only 0 and 1", mask, lambda x: (x < 0) | (x > 1))
     return mask.bool()
 

@@ -93,8 +93,8 @@ class Rounds:
         check_like(name, values, self.mixture[:-1])
         self.mixture = [*_add(self.mixture[:-1], values, weight), weight]
 
-    def settle(self, state_layout: Layout, memory_layout: Layout) -> None:
-        """Holds the state and memory to these layouts from the first round on."""
+    def set_layouts(self, state_layout: Layout, memory_layout: Layout) -> None:
+        """Requires these layouts of the state and the memory from the first round on."""
         self._state_layout, self._memory_layout = state_layout, memory_layout
 
     def outputs(self) -> list[Tensor]:
@@ -104,7 +104,7 @@ class Rounds:
             self._state_layout = Layout("the state", self.state)
         return self.mixture + self._state_layout.tensors(self.state)
 
-    def remembered(self) -> list[Tensor]:
+    def memory_tensors(self) -> list[Tensor]:
         if self._memory_layout is None:
             self._memory_layout = Layout("the policy's memory", self.memory)
         return self._memory_layout.tensors(self.memory)
@@ -119,7 +119,7 @@ class Rounds:
         return outputs
 
     def replace(self, tensors: list[Tensor]) -> None:
-        """Takes back `outputs() + remembered()`, with other rows."""
+        """Sets the tensors of `outputs() + memory_tensors()`, after the caller has moved rows."""
         assert self._state_layout is not None and self._memory_layout is not None
         first = len(self.mixture)
         second = first + self._state_layout.count
@@ -130,14 +130,14 @@ class Rounds:
         """The same loop on `tensors`, as `replace` takes them. This one is left unchanged."""
         assert self._state_layout is not None and self._memory_layout is not None
         other = Rounds(self.step, self.policy, self.mix)
-        other.settle(self._state_layout, self._memory_layout)
+        other.set_layouts(self._state_layout, self._memory_layout)
         if self.mixture:
             other.mixture, other._mix_layout = self.mixture, self._mix_layout
         other.replace(tensors)
         return other
 
     def reorder(self, sources: Tensor) -> None:
-        """Before the first round, which settles the layouts."""
+        """Gathers rows before the first round, when the layouts are not yet known."""
         self.state, self.memory = tree_map_only(
             Tensor, lambda tensor: tensor[sources], (self.state, self.memory)
         )

@@ -60,7 +60,7 @@ class _Tokens(PackedTokens):
 
 
 def _can_stop(chosen: Tensor) -> bool:
-    """Another rank may still have tokens, and then waits for this one inside a sharded block."""
+    """Never with several ranks: one that still has tokens would hang in a sharded block."""
     return not len(chosen) and not (dist.is_available() and dist.is_initialized())
 
 
@@ -145,7 +145,7 @@ class ExpertChoiceRouter(nn.Module):
             return scores > 0
         quotas = (tokens.lengths * (self.rounds - round_index) // self.rounds).clamp(min=1)
         rows = tokens.rows[chosen]
-        # A NaN goes first, so that it shows in the loss. CUDA would place it by its sign bit.
+        # A NaN goes first, so that it shows in the loss. CUDA would sort it by its sign bit.
         scores = scores.nan_to_num(nan=torch.inf, posinf=torch.inf, neginf=-torch.inf)
         # By sequence, and within it by falling score. Ties go to the earlier token.
         order = scores.argsort(descending=True, stable=True)

@@ -31,8 +31,8 @@ class TrainingSlots:
             differs by row: the start state, the inputs and the labels.
         max_rounds: A row halts after so many rounds, whatever its gate says.
         exploration: In each step, with this chance, a row may not halt before it has run a number
-            of rounds that is drawn uniformly from 2 to `max_rounds`.
-        generator: The source of those draws.
+            of rounds that is sampled uniformly from 2 to `max_rounds`.
+        generator: The source of those random numbers.
         group: Once torch.distributed is initialized, the ranks of this group (by default, of the
             world) take equally many steps. One that has run out gets batches of zero rows.
 
@@ -137,7 +137,7 @@ class TrainingSlots:
         depths = [depth + 1 for depth in self._depths]
         halted = [
             depth >= self._max_rounds or (stop and depth >= least)
-            for depth, stop, least in zip(depths, stops, self._least_rounds(size), strict=True)
+            for depth, stop, least in zip(depths, stops, self._sample_min_rounds(size), strict=True)
         ]
         self._refill(self._reader, rows, depths, halted)
         self._times_yielded = 0
@@ -154,7 +154,7 @@ class TrainingSlots:
         check_like("new_rows", rows, self._rows)
         return rows
 
-    def _least_rounds(self, size: int) -> list[int]:
+    def _sample_min_rounds(self, size: int) -> list[int]:
         if not self._exploration or self._max_rounds == 1:
             return [1] * size
         generator = self._generator
@@ -169,11 +169,11 @@ class TrainingSlots:
         if any(halted):
             size, rows = len(halted), join_rows([rows, *reader.take(sum(halted))])
             fresh = iter(range(size, rows[0].shape[0]))
-            places = [next(fresh, -1) if halts else slot for slot, halts in enumerate(halted)]
-            places = [place for place in places if place >= 0]
-            sources = torch.tensor(places, dtype=torch.int64, device=rows[0].device)
+            order = [next(fresh, -1) if halts else slot for slot, halts in enumerate(halted)]
+            order = [source for source in order if source >= 0]
+            sources = torch.tensor(order, dtype=torch.int64, device=rows[0].device)
             rows = [x.index_select(0, sources) for x in rows]
-            depths = [depths[place] if place < size else 0 for place in places]
+            depths = [depths[source] if source < size else 0 for source in order]
         self._rows, self._depths = rows, depths
 
 

@@ -85,23 +85,23 @@ def stream_adaptive(
     @without_gradients()
     def in_order() -> Iterator[AdaptiveResult]:
         done: dict[int, AdaptiveResult] = {}
-        due, together = 0, _StepWithRanks(step)
+        next_number, synced_step = 0, _StepWithRanks(step)
         for bucket in buckets:
-            stream = _Stream(Rounds(together, policy, mix), buckets, bucket, batch_size, sizes)
+            stream = _Stream(Rounds(synced_step, policy, mix), buckets, bucket, batch_size, sizes)
             for number, result in stream.run(max_rounds):
                 done[number] = result
-                while due in done:
-                    yield done.pop(due)
-                    due += 1
-            if together.ranks.groups:
-                together.idle_arguments = stream.empty_batch()
-        together.wait_for_others()
+                while next_number in done:
+                    yield done.pop(next_number)
+                    next_number += 1
+            if synced_step.ranks.groups:
+                synced_step.idle_arguments = stream.empty_batch()
+        synced_step.wait_for_others()
 
     return in_order()
 
 
 class _StepWithRanks:
-    """Once `step` has called a sharded module, the ranks agree before each further call."""
+    """Once `step` has called a sharded module, an all-reduce precedes each call of it."""
 
     idle_arguments: tuple[Any, Tensor]
 
@@ -141,18 +141,18 @@ class _Stream:
         self._memory_layout: Layout | None = None
         self._latest: list[Tensor] = []  # The last input that was read, and its memory.
         self._ends: deque[int] = deque()  # The number after each waiting input's last row.
-        self._numbers: deque[int] = deque()  # Each one's place in the whole stream.
+        self._numbers: deque[int] = deque()  # Each one's position in the whole stream.
         self._admitted = self._yielded = self._buffered = 0
         self._buffer: list[Tensor] = []
-        # By the number of a finished row: its place in the buffer, and its exit index.
-        self._places: dict[int, int] = {}
+        # By the number of a finished row: its position in the buffer, and its exit index.
+        self._positions: dict[int, int] = {}
         self._exits: dict[int, int] = {}
 
     def run(self, max_rounds: int) -> Iterator[tuple[int, AdaptiveResult]]:
         rounds, last = self._rounds, max_rounds - 1
         first = join_rows(self._take(self._batch_size) or [self._latest])
         assert self._memory_layout is not None
-        rounds.settle(self._state_layout, self._memory_layout)
+        rounds.set_layouts(self._state_layout, self._memory_layout)
         # The number and the round index of each live row. Idle rows come after them.
         live, depths = list(range(self._admitted)), [0] * self._admitted
         sources = self._indices(self._padded(live))
@@ -197,7 +197,7 @@ class _Stream:
     def _refill(self, outputs: list[Tensor], kept: list[int]) -> range:
         """Makes the next batch from the `kept` slots and new rows. Returns the latter's numbers."""
         rounds, start, size = self._rounds, self._admitted, outputs[0].shape[0]
-        memory = rounds.remembered()
+        memory = rounds.memory_tensors()
         check_rows("the policy's memory", memory, size, self._device)
         check_like("the policy's memory", memory, self._latest[self._state_layout.count :])
         batch, pieces = outputs + memory, self._take(self._batch_size - len(kept))
@@ -249,24 +249,24 @@ class _Stream:
         self._buffered += len(done)
         for x, buffer in zip(outputs, self._buffer, strict=True):
             torch.index_select(x, 0, slots, out=buffer[start : self._buffered])
-        for place, slot in enumerate(done, start):
-            self._places[live[slot]], self._exits[live[slot]] = place, depths[slot]
+        for position, slot in enumerate(done, start):
+            self._positions[live[slot]], self._exits[live[slot]] = position, depths[slot]
 
     def _make_room(self, outputs: list[Tensor]) -> None:
         """Moves the rows that still wait to the start of a new buffer."""
         old, capacity = self._buffer, 2 * (self._admitted - self._yielded)
         with _writable_in_any_mode():
             self._buffer = [like.new_empty(capacity, *like.shape[1:]) for like in outputs]
-        waiting, self._buffered = self._indices([*self._places.values()]), len(self._places)
+        waiting, self._buffered = self._indices([*self._positions.values()]), len(self._positions)
         for x, buffer in zip(old, self._buffer, strict=False):
             torch.index_select(x, 0, waiting, out=buffer[: self._buffered])
-        self._places = {number: place for place, number in enumerate(self._places)}
+        self._positions = {number: position for position, number in enumerate(self._positions)}
 
     def _release(self, oldest_live: int) -> Iterator[tuple[int, AdaptiveResult]]:
         while self._ends and self._ends[0] <= oldest_live:
             own = range(self._yielded, self._ends.popleft())
-            places = self._indices([*map(self._places.pop, own)])
+            positions = self._indices([*map(self._positions.pop, own)])
             index = self._indices([*map(self._exits.pop, own)])
-            outputs = [buffer.index_select(0, places) for buffer in self._buffer]
+            outputs = [buffer.index_select(0, positions) for buffer in self._buffer]
             self._yielded = own.stop
             yield self._numbers.popleft(), self._rounds.result(outputs, index)

@@ -60,7 +60,7 @@ def time_policy(
     shapes: Shapes = "compact",
     max_idle: float = 0.0,
 ) -> PolicyTiming:
-    """Wall-clock time of `run_adaptive` and of a bare loop, in turns, after one warm-up of each.
+    """Wall-clock time of `run_adaptive` and of a plain loop, alternating, after a warm-up each.
 
     Args:
         batch_size: Both sides take the rows of `state` in batches of this size. Default: all.
