@@ -67,8 +67,11 @@ def calibrate(
 
     - With `max_accuracy_drop`, `max_loss_increase` or both: the one with the fewest rounds that
       stays within that of `baseline`, which is the last round by default. The limit holds on new
-      data from the same source, with probability `confidence`. For a loss that is approximate,
-      unless `loss_bounds=(low, high)` gives a range that no row's loss can leave.
+      data from the same source, with probability `confidence`. Clusters of uneven size need more
+      samples, and so does a baseline that is shallower than the last round.
+    - For a loss, the guarantee is approximate: it uses a one-sided confidence interval, and with
+      too little data returns full depth. It is exact if `loss_bounds=(low, high)` gives a range
+      that no row's loss can leave.
     - With `confidence=None`, the limit is fitted to these rows only. It may then be 0, or
       negative to ask for a gain.
     - With `max_mean_rounds`, or with no constraint: the best one on these rows within that budget,
@@ -76,7 +79,8 @@ def calibrate(
 
     Under the cache rules "copy_exit" and "skip", pass a function in place of `signals`. It takes a
     policy and returns a `Recording` of the same rows run with that policy. It is called with None
-    for full depth, and then for about a dozen candidates at most, the most cautious first.
+    for full depth, whose signals give about a dozen candidates. Those then run, the most cautious
+    first, and take the same tests.
 
     A constraint that no setting meets is a `ValueError`. The other arguments are `sweep`'s.
 

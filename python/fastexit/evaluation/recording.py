@@ -61,6 +61,10 @@ def _check_per_round(name: str, values: Tensor, like: Tensor) -> None:
 class Recording:
     """Every round of some rows. It can stand for `signals, correct, mask` wherever they are taken.
 
+    Index it to split it: `data[:100]` takes the first 100 entries, and `data[data.cluster < 100]`
+    takes whole documents from joined batches. A round that a row never ran has no outcome: a call
+    that needs it raises, and a report leaves out the figures that would read it.
+
     >>> signals = Signals(entropy=torch.tensor([[0.9, 0.2], [0.4, 0.3]]))
     >>> Recording(signals, torch.tensor([[False, True], [True, True]]), cache_rule="full")
     Recording([2, 2] of entropy, cache_rule='full')

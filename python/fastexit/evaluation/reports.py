@@ -107,7 +107,10 @@ class Report:
     chance_oracle_accuracy: float | None = None
     """With `choices`: the oracle's accuracy if each row's different answers were blind guesses."""
     chance_oracle_gap: float | None = None
-    """With `choices`: the oracle's gap if the answers other than the policy's were guesses."""
+    """With `choices`: the oracle's gap if the answers other than the policy's were guesses.
+
+    If `oracle_gap` is no larger, luck can explain it, and no policy can be expected to close it.
+    """
 
     def to_dict(self) -> dict[str, Any]:
         """Plain values, ready for `json.dumps`."""

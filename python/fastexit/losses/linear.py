@@ -38,6 +38,10 @@ def linear_expected_loss(
     Both passes together cost three matmuls, or four with reduction="none". They run in
     autocast's dtype where that is on. The keywords not listed are those of `expected_loss`.
 
+    The exit mass is known before the head runs, so the forward pass turns each chunk of logits into
+    its gradient at once. Evaluate under `torch.no_grad()` to skip that work. For gradient
+    accumulation, divide reduction="sum" by the number of targets in the whole batch.
+
     Args:
         states: [..., rounds, hidden], or a list with a [..., hidden] tensor for each round.
         weight: [vocabulary, hidden].

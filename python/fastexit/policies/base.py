@@ -142,7 +142,13 @@ class Policy(ABC):
         return index.view(like.shape[:-1])
 
     def save(self, path: AnyPath) -> None:
-        """Writes a built-in policy as JSON, atomically. `fastexit.policies.load` reads it."""
+        """Writes a built-in policy as JSON, atomically. `fastexit.policies.load` reads it.
+
+            {"format": "fastexit.policy", "version": 1,
+             "policy": {"type": "CdfThreshold", "threshold": 0.8}}
+
+        A policy calibrated under a cache rule also has "calibrated_under", in format version 2.
+        """
         content = json_format.to_json(self)
         with replacing(path) as draft:
             draft.write_bytes(content)

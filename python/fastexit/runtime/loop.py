@@ -31,6 +31,15 @@ def run_adaptive(
 ) -> AdaptiveResult:
     """Loops `step` until `policy` stops each row, as if selecting from a full unroll.
 
+    While the loop runs, torch.compile treats every int as a constant, and its recompile limits are
+    multiplied by `max_rounds`. So `torch.compile(step, dynamic=False)` with `shapes=[8, 16, 32]`
+    makes up to 96 graphs for 32 rounds if `step` reads `round_index`, and 3 if it does not. Pass
+    the index, or any other int that changes, as a tensor to avoid that.
+
+    An exported loop skips rounds only if `step` has no side effects, and does not read two views of
+    one tensor from outside its state. Export any other step with gradients on and `strict=False`.
+    The export then warns, and the program runs every round.
+
     Args:
         step: `step(state, round_index)` returns the next state and the `Signals` of this round,
             each field [rows]. It must treat rows independently. `round_index` is an int.
@@ -39,7 +48,8 @@ def run_adaptive(
         max_rounds: Rows that have not stopped by then exit there.
         mix: With `policies.Act`, a function of the state to sum under ACT's weights.
         group: The ranks that call `step` until all of them are done, so `step` must accept zero
-            rows. By default, those that share an FSDP2 module which `step` calls.
+            rows. By default, those that share an FSDP2 module which `step` calls, from the first
+            round on.
         shapes: "compact" drops finished rows. A list of batch sizes pads to the smallest that
             fits, for a compiled or captured `step`. "masked" runs every round on every row with
             no host sync, so that the whole call can be compiled or captured. It alone can be

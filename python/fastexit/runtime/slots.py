@@ -31,10 +31,12 @@ class TrainingSlots:
             differs by row: the start state, the inputs and the labels.
         max_rounds: A row halts after so many rounds, whatever its gate says.
         exploration: In each step, with this chance, a row may not halt before it has run a number
-            of rounds that is sampled uniformly from 2 to `max_rounds`.
+            of rounds that is sampled uniformly from 2 to `max_rounds`. The model then also trains
+            on later rounds.
         generator: The source of those random numbers.
         group: Once torch.distributed is initialized, the ranks of this group (by default, of the
-            world) take equally many steps. One that has run out gets batches of zero rows.
+            world) take equally many steps. One that has run out gets batches of zero rows. Its
+            gradients are then zero, though torch's mean of no losses reads NaN.
 
     >>> slots = TrainingSlots([torch.tensor([1.0, 4.0, 2.0])], batch_size=2, exploration=0)
     >>> for rows, round_index in slots:
