@@ -34,8 +34,8 @@ def _best_within(curve: Sweep, mean_rounds: Tensor, loss: Tensor, budget: float 
     return int((loss <= loss.min() + tolerance(curve)).nonzero()[-1])
 
 
-def _agreed(given: Callable[[], Constraint], group: Group) -> Constraint:
-    """Checked together, or a rank would wait for one that raised, or deploy another policy."""
+def _same_on_every_rank(given: Callable[[], Constraint], group: Group) -> Constraint:
+    """All ranks check together, so none hangs on one that raised, or gets a different policy."""
     first, *others = from_every_rank(group, given)
     for rank, other in enumerate(others, 1):
         if other != first:
@@ -67,8 +67,11 @@ def calibrate(
 
     - With `max_accuracy_drop`, `max_loss_increase` or both: the one with the fewest rounds that
       stays within that of `baseline`, which is the last round by default. The limit holds on new
-      data from the same source, with probability `confidence`. For a loss that is approximate,
-      unless `loss_bounds=(low, high)` gives a range that no row's loss can leave.
+      data from the same source, with probability `confidence`. Clusters of uneven size need more
+      samples, and so does a baseline that is shallower than the last round.
+    - For a loss, the guarantee is approximate: it uses a one-sided confidence interval, and with
+      too little data returns full depth. It is exact if `loss_bounds=(low, high)` gives a range
+      that no row's loss can leave.
     - With `confidence=None`, the limit is fitted to these rows only. It may then be 0, or
       negative to ask for a gain.
     - With `max_mean_rounds`, or with no constraint: the best one on these rows within that budget,
@@ -76,7 +79,8 @@ def calibrate(
 
     Under the cache rules "copy_exit" and "skip", pass a function in place of `signals`. It takes a
     policy and returns a `Recording` of the same rows run with that policy. It is called with None
-    for full depth, and then for about a dozen candidates at most, the most cautious first.
+    for full depth, whose signals give about a dozen candidates. Those then run, the most cautious
+    first, and take the same tests.
 
     A constraint that no setting meets is a `ValueError`. The other arguments are `sweep`'s.
 
@@ -106,10 +110,10 @@ def calibrate(
             data = signals
         rows = as_rows(data, mask, group, correct=correct, loss=loss, cluster=cluster)
         if policy is None:
-            rows.check_whole("calibrate")
+            rows.check_full_depth("calibrate")
         return rows_for(constraint, rows)
 
-    constraint = _agreed(as_constraint, group)
+    constraint = _same_on_every_rank(as_constraint, group)
     swept = sweep_rows(kind, partial(read, None), None, min_rounds, group)
     curve, reruns = swept.sweep, Reruns(swept, read, group)
     can_rerun = callable(signals) and curve.cache_rule not in INDEPENDENT_RULES

@@ -48,6 +48,12 @@ class Combination(Policy):
     def calibrated_under(self) -> frozenset[str]:
         return super().calibrated_under.union(*(x.calibrated_under for x in self.policies))
 
+    def for_rule(self, cache_rule: str | None) -> Policy:
+        members = tuple(x.for_rule(None) if x.calibrated_under else x for x in self.policies)
+        own = super().for_rule(cache_rule)
+        object.__setattr__(own, "policies", members)
+        return own
+
     def seeded(self, generator: torch.Generator) -> Policy:
         members = tuple(policy.seeded(generator) for policy in self.policies)
         if all(map(is_, members, self.policies)):
@@ -65,7 +71,14 @@ class Combination(Policy):
             policy.step(own, signals, round_index)
             for policy, own in zip(self.policies, memory, strict=True)
         ]
-        return tuple(own for own, _ in steps), reduce(type(self)._join, [stop for _, stop in steps])
+        stops = [stop for _, stop in steps]
+        for stop in stops[1:]:
+            if stop.shape != stops[0].shape:  # Broadcasting would let one value decide every row.
+                raise ValueError(
+                    f"each policy in {self} must give stop for the same rows, from signals with "
+                    f"one value a row, got shapes {[list(x.shape) for x in stops]}"
+                )
+        return tuple(own for own, _ in steps), reduce(type(self)._join, stops)
 
 
 @savable

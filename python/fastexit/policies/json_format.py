@@ -1,4 +1,4 @@
-"""The JSON form of a policy. Classes make themselves known here, so it imports none of them."""
+"""The JSON form of a policy. Classes register with `savable`, so it imports none of them."""
 
 import json
 from collections import Counter
@@ -25,7 +25,7 @@ def savable(kind: type[_Policy]) -> type[_Policy]:
 
 
 def _settings(kind: Any) -> list[Field[Any]]:
-    """A generator is no setting: it is the state of one process."""
+    """The fields that are saved. A generator is left out, since it is the state of one process."""
     kept = (field for field in fields(kind) if field.compare)
     return sorted(kept, key=lambda field: bool(field.kw_only))
 
@@ -55,7 +55,9 @@ def _decode(entry: object, nesting: int = 0) -> Any:
     if RULE in entry:
         if not isinstance(rule := entry[RULE], str | None):
             raise ValueError(f'"{RULE}" must be the name of a cache rule, got {rule!r:.60}')
-        return _decode({key: entry[key] for key in entry if key != RULE}, nesting).for_rule(rule)
+        policy = _decode({key: entry[key] for key in entry if key != RULE}, nesting)
+        object.__setattr__(policy, "_calibrated_under", rule)  # Members keep their own rules.
+        return policy
     name, given = entry.get("type"), {key: entry[key] for key in entry if key != "type"}
     if not isinstance(name, str) or name not in _KINDS:
         raise ValueError(f'"type" must be one of {", ".join(sorted(_KINDS))}, got {name!r:.60}')
