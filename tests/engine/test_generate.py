@@ -1,10 +1,12 @@
 """Cached, batched decoding against the uncached, one-sequence reference."""
 
+import fastexit as fx
 import pytest
 import torch
 from fastexit import policies
 
-from tests.models.by_hand import RULES, generate_by_hand, padded_prompts, tiny_model
+from tests.models.by_hand import RULES, generate_by_hand, padded_prompts, tiny_model, trained_model
+from tests.models.hf_models import hf_model
 
 GATE = policies.CdfThreshold(0.6)
 NEW = 6
@@ -139,6 +141,12 @@ def test_hindsight_needs_every_round(policy, speculate):
         ({"speculate": "auto"}, TypeError, "speculate must be True, False or None"),
         ({"compile": 1}, TypeError, "compile must be True, False or None"),
         ({"streamer": print}, TypeError, "streamer must have put and end"),
+        ({"do_sample": True}, TypeError, "'do_sample'. To sample, pass a temperature above 0"),
+        ({"use_cache": True, "min_p": 0.1}, TypeError, "always used\n.*transformers.MinPLogits"),
+        ({"temprature": 1}, TypeError, "unexpected keyword argument 'temprature'$"),
+        ({"logits_processor": lambda _, x: x[0]}, ValueError, r"scores of shape \[1, 64\]"),
+        ({"logits_processor": lambda _, x: x - torch.inf}, RuntimeError, "processors allow none"),
+        ({"stopping_criteria": lambda ids, _: ids > 0}, ValueError, "each of 1 rows, got 3"),
         ({"max_rounds": 0}, ValueError, "max_rounds"),
         ({"max_rounds": 10**13}, ValueError, "max_rounds must be at most"),
         ({"attention_mask": torch.tensor([[0, -10000]])}, ValueError, "only 0 and 1, got -10000"),
@@ -157,3 +165,94 @@ def test_criteria_count_padding_as_transformers_does_and_rows_end_in_an_end_of_t
     options = {"attention_mask": mask, "stopping_criteria": MaxLengthCriteria(7)}
     made = model.generate(ids, 4, eos_token_id=63, **options)
     assert made.index.ge(0).sum(1).tolist() == [2, 2, 2] and made.tokens[:, 7:].eq(63).all()
+
+
+def test_the_suggested_processors_and_criteria_exist():
+    import transformers
+    from fastexit.engine import arguments
+
+    names = [*arguments._PROCESSORS.values(), *arguments._CRITERIA.values()]
+    assert [name for name in names if not hasattr(transformers, name)] == []
+
+
+@pytest.mark.parametrize("speculate", [False, True])
+def test_callables_that_keep_state_or_know_their_row_act_as_in_transformers(speculate):
+    import transformers
+
+    theirs, (ids, mask) = hf_model(), padded_prompts([5, 1, 3])
+    ids = ids.clamp(min=0)
+
+    def generate(model, **options):
+        seen = []
+
+        def ban_one_more(given, scores):
+            seen.append(given.tolist())
+            return scores.index_fill(1, torch.arange(len(seen)) * 3 + 1, -torch.inf)
+
+        processors = [
+            transformers.PrefixConstrainedLogitsProcessor(lambda row, _: [*range(row, 60, 3)], 1),
+            transformers.EncoderRepetitionPenaltyLogitsProcessor(1.5, ids),
+            ban_one_more,
+        ]
+        criteria = [lambda given, _: given.shape[1] >= torch.tensor([8, 99, 11])]
+        return seen, model.generate(
+            ids,
+            attention_mask=mask.long(),
+            max_new_tokens=9,
+            eos_token_id=63,
+            logits_processor=transformers.LogitsProcessorList(processors),
+            stopping_criteria=transformers.StoppingCriteriaList(criteria),
+            **options,
+        )
+
+    expected_calls, expected = generate(theirs, pad_token_id=63)
+    calls, made = generate(
+        fx.models.loop_layers(theirs, range(1, 3), rounds=1), speculate=speculate
+    )
+    assert made.tokens.equal(expected) and calls == expected_calls
+    assert made.index.ge(0).sum(1).tolist() == [3, 9, 6]
+
+
+@pytest.mark.parametrize("speculate", [False, True])
+@pytest.mark.parametrize("rule", RULES)
+def test_rows_that_wait_for_each_other_get_the_tokens_that_they_get_alone(rule, speculate):
+    from transformers import NoRepeatNGramLogitsProcessor
+
+    model, ids = trained_model(), torch.randint(32, 128, (4, 6))
+    options = {"policy": policies.KlBelow(0.05), "cache_rule": rule, "speculate": speculate}
+    options |= {"logits_processor": NoRepeatNGramLogitsProcessor(2), "eos_token_id": ord("t")}
+    made = model.generate(ids, 12, **options)
+    engine = fx.Engine(model, policy=options["policy"], cache_rule=rule, speculate=False)
+    own = {name: options[name] for name in ("logits_processor", "eos_token_id")}
+    alone = [engine.add(row, 12, **own) for row in ids]
+    engine.run()
+    for request, tokens, index in zip(alone, made.tokens[:, 6:], made.index, strict=True):
+        assert (tokens[index >= 0].tolist(), index[index >= 0].tolist()) == (
+            request.tokens,
+            request.index,
+        )
+    assert made.index.unique().numel() > 2
+
+
+def test_a_row_that_waits_starts_no_draft_without_speculation():
+    model, ids, started = tiny_model(), torch.randint(64, (4, 1)), []
+    model.model.embed_tokens.register_forward_hook(lambda _, x, __: started.extend(x[0].tolist()))
+    options = {"policy": GATE, "cache_rule": "skip", "speculate": False}
+    made = model.generate(ids, 6, logits_processor=lambda _, scores: -scores, **options)
+    assert sorted(started) == sorted(made.tokens[:, :-1].flatten().tolist())
+
+
+def test_a_processor_waits_for_prompts_that_are_not_admitted_at_once():
+    model, (ids, mask) = tiny_model(), padded_prompts([40] * 70 + [1])
+    expected = model.generate(ids, 2, attention_mask=mask).tokens
+    made = model.generate(ids, 2, attention_mask=mask, logits_processor=lambda _, scores: scores)
+    assert made.tokens.equal(expected)
+
+
+@pytest.mark.filterwarnings("ignore")
+def test_rows_that_share_a_scale_take_a_processor_only_one_at_a_time():
+    model = torch.ao.quantization.quantize_dynamic(tiny_model().float(), {torch.nn.Linear})
+    ids, options = torch.randint(64, (2, 3)), {"logits_processor": lambda _, scores: scores}
+    assert model.generate(ids[:1], 4, **options).tokens.equal(model.generate(ids[:1], 4).tokens)
+    with pytest.raises(ValueError, match="Call generate on each row"):
+        model.generate(ids, 4, **options)

@@ -1,6 +1,6 @@
 """Checks of what an engine and its requests are given."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any, cast
 
 import torch
@@ -15,6 +15,54 @@ from fastexit.looped.stages import Model
 from fastexit.policies.base import Policy
 
 Callables = Callable[..., object] | Iterable[Callable[..., object]] | None
+
+_PROCESSORS = {
+    "bad_words_ids": "NoBadWordsLogitsProcessor",
+    "min_length": "MinLengthLogitsProcessor",
+    "min_new_tokens": "MinNewTokensLengthLogitsProcessor",
+    "min_p": "MinPLogitsWarper",
+    "no_repeat_ngram_size": "NoRepeatNGramLogitsProcessor",
+    "prefix_allowed_tokens_fn": "PrefixConstrainedLogitsProcessor",
+    "repetition_penalty": "RepetitionPenaltyLogitsProcessor",
+    "sequence_bias": "SequenceBiasLogitsProcessor",
+    "suppress_tokens": "SuppressTokensLogitsProcessor",
+    "typical_p": "TypicalLogitsWarper",
+}
+_CRITERIA = {"max_time": "MaxTimeCriteria", "stop_strings": "StopStringCriteria"}
+# What to do in place of each keyword of transformers' generate.
+_ALTERNATIVES = {
+    **{key: f"Pass logits_processor=transformers.{x}(...)" for key, x in _PROCESSORS.items()},
+    **{key: f"Pass stopping_criteria=transformers.{x}(...)" for key, x in _CRITERIA.items()},
+    **dict.fromkeys(
+        ("num_beams", "early_stopping", "length_penalty"), "Leave it out: there is no beam search"
+    ),
+    **dict.fromkeys(
+        ("assistant_model", "prompt_lookup_num_tokens"), "Leave it out: the model drafts for itself"
+    ),
+    **dict.fromkeys(
+        ("output_logits", "output_scores"), "For log-probabilities, use an Engine's logprobs"
+    ),
+    "do_sample": "To sample, pass a temperature above 0, such as temperature=1.0. 0 is greedy",
+    "generation_config": "Pass its settings as keywords, such as temperature= and top_p=",
+    "max_length": "Pass max_new_tokens, which does not count the prompt",
+    "num_return_sequences": "Repeat each prompt with input_ids.repeat_interleave(n, 0)",
+    "pad_token_id": "Leave it out: a finished row is padded with an end token, at index -1",
+    "past_key_values": "To continue from a cached prefix, use Engine.add(reuse=)",
+    "return_dict_in_generate": "Leave it out, and read the result's .tokens",
+    "token_type_ids": "Give the tokenizer return_token_type_ids=False",
+    "use_cache": "Leave it out: the KV cache is always used",
+}
+
+
+def refuse_keywords(unknown: Mapping[str, object]) -> None:
+    """Raises for the keywords that `generate` does not take, with what to pass instead."""
+    problems = [
+        f"generate() got an unexpected keyword argument {name!r}"
+        + (f". {_ALTERNATIVES[name]}" if name in _ALTERNATIVES else "")
+        for name in unknown
+    ]
+    if problems:
+        raise TypeError("\n".join(problems))
 
 
 def decoding_loop(

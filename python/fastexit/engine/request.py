@@ -78,6 +78,11 @@ class Token:
             self._key = noise_key(self.sequence.seed, self.position)
         return self._key
 
+    def scores(self) -> Tensor:
+        """A copy of `logits` in float32 or wider, which a processor may change in place."""
+        assert self.logits is not None
+        return self.logits.to(torch.promote_types(self.logits.dtype, torch.float32), copy=True)
+
 
 @dataclass(eq=False, kw_only=True)
 class Sequence:
@@ -128,27 +133,34 @@ class Sequence:
         )
 
     def process(self, token: Token) -> Tensor:
-        """Chooses again, from what the processors make of the logits. Returns those scores."""
+        """Chooses the token again from the processed logits, and returns those."""
         assert token.logits is not None
-        logits = token.logits[None]
-        scores = logits.to(torch.promote_types(logits.dtype, torch.float32), copy=True)
+        scores = token.scores()[None]
         if not self.processors:
             return scores
-        ids = torch.tensor([self.ids[: self.final]], device=logits.device)
-        for processor in self.processors:
-            scores = processor(ids, scores)
-            if not isinstance(scores, Tensor) or scores.shape != logits.shape:
-                found = list(scores.shape) if isinstance(scores, Tensor) else type(scores).__name__
-                raise ValueError(
-                    f"a logits processor must return scores of shape {list(logits.shape)}, "
-                    f"got {found}"
-                )
+        ids = torch.tensor([self.ids[: self.final]], device=scores.device)
+        scores = apply_processors(self.processors, ids, scores)
         choice = self.sampling.choose(scores, [token.noise_key()])
-        token.choice, token.logprob = int(choice), float(log_probabilities(logits, choice))
+        token.choice = int(choice)
+        token.logprob = float(log_probabilities(token.logits[None], choice))
         return scores
 
     def meets_criteria(self, scores: Tensor) -> bool:
+        if not self.criteria:
+            return False
         ids = torch.tensor([self.ids[: self.final]], device=scores.device)
-        # Each one sees every token, so none is passed over once another has said stop.
-        verdicts = [bool(criterion(ids, scores)) for criterion in self.criteria]
-        return any(verdicts)
+        # A criterion may keep state, so each is called even after another has said stop.
+        decisions = [bool(criterion(ids, scores)) for criterion in self.criteria]
+        return any(decisions)
+
+
+def apply_processors(processors: list[Callable[..., Any]], ids: Tensor, scores: Tensor) -> Tensor:
+    shape = scores.shape
+    for processor in processors:
+        scores = processor(ids, scores)
+        if not isinstance(scores, Tensor) or scores.shape != shape:
+            found = list(scores.shape) if isinstance(scores, Tensor) else type(scores).__name__
+            raise ValueError(
+                f"a logits processor must return scores of shape {list(shape)}, got {found}"
+            )
+    return scores

@@ -12,8 +12,14 @@ from torch import Tensor
 from fastexit._core.checks import as_tensor, assert_values, check_device, check_dtype
 from fastexit._core.limits import as_size
 from fastexit._core.signals import Signals
-from fastexit.engine.arguments import Callables, as_callables, as_end_tokens, as_seeds
-from fastexit.engine.generation import Generation, Streamer, after_padding, complete
+from fastexit.engine.arguments import (
+    Callables,
+    as_callables,
+    as_end_tokens,
+    as_seeds,
+    refuse_keywords,
+)
+from fastexit.engine.generation import Generation, LockstepEngine, Streamer, complete
 from fastexit.engine.scheduler import Engine
 from fastexit.evaluation.recording import Recording
 from fastexit.looped.context import Context
@@ -310,44 +316,54 @@ class LoopedModel(TrainerSupport):
         speculate: bool | None = None,
         streamer: Streamer | None = None,
         compile: bool | None = None,
+        **unsupported: object,
     ) -> Generation:
         """Continues each row of `input_ids` through an `Engine`, which explains most arguments.
 
         Args:
             attention_mask: False or 0 at padding, which goes on the left.
             generator: Gives each row its seed. Default: torch's default generator.
-            logits_processor: It sees one row at a time, as a batch of one. So do the criteria.
+            logits_processor: As in transformers, it is called once for each column of tokens, on
+                the whole batch with its padding. So are the `stopping_criteria`. Rows wait for each
+                other at each column, and a finished row has scores of 0.
             streamer: As in transformers: `put` gets the prompt, then each column of tokens once it
                 is final, and `end` is called last.
+            unsupported: Any other keyword raises. For one of transformers', such as `do_sample`,
+                the error says what to pass instead.
         """
         if streamer is not None and not (hasattr(streamer, "put") and hasattr(streamer, "end")):
             raise TypeError(f"streamer must have put and end, got a {type(streamer).__name__}")
         with ExitStack() as cleanup:
             if streamer is not None:
                 cleanup.callback(streamer.end)  # After an error too: another thread may be waiting.
+            refuse_keywords(unsupported)
             resolve_loop(self, policy, cache_rule, max_rounds)
             tokens, ids = self._pack(input_ids, attention_mask, False)
             batch, width = tokens.shape
             if not width or (tokens.mask is not None and not tokens.mask[:, -1].all()):
                 raise ValueError("each prompt must end in a real token: pad on the left")
             new = as_size("max_new_tokens", max_new_tokens, least=0)
-            engine = Engine(
-                self,
-                policy=policy,
-                cache_rule=cache_rule,
-                max_sequences=max(batch, 1),
-                max_rounds=max_rounds,
-                prefill=prefill,
-                speculate=speculate,
-                compile=compile,
-                max_reuse_bytes=0,
-            )
-            prompts = ids.cpu().split(tokens.lengths.tolist())
             processors = as_callables("logits_processor", logits_processor)
             criteria = as_callables("stopping_criteria", stopping_criteria)
-            valid = input_ids.long().clamp(0, self.vocab_size - 1)
-            real = torch.ones_like(valid, dtype=torch.bool) if tokens.mask is None else tokens.mask
-            paddings = valid[~real].split((width - tokens.lengths).tolist())
+            end_tokens = as_end_tokens(self, eos_token_id)
+            options: dict[str, Any] = {
+                "policy": policy,
+                "cache_rule": cache_rule,
+                "max_sequences": max(batch, 1),
+                "max_rounds": max_rounds,
+                "prefill": prefill,
+                "speculate": speculate,
+                "compile": compile,
+                "max_reuse_bytes": 0,
+            }
+            engine: Engine
+            if processors or criteria:
+                # Padding may hold any number, and processors index the scores with these ids.
+                shown = input_ids.long().clamp(0, self.vocab_size - 1)
+                engine = LockstepEngine(self, shown, processors, criteria, end_tokens, **options)
+            else:
+                engine = Engine(self, **options)
+            prompts = ids.cpu().split(tokens.lengths.tolist())
             requests = [
                 engine.add(
                     prompt,
@@ -357,18 +373,12 @@ class LoopedModel(TrainerSupport):
                     top_p=top_p,
                     seed=seed,
                     eos_token_id=eos_token_id,
-                    logits_processor=after_padding(processors, padding),
-                    stopping_criteria=after_padding(criteria, padding),
                 )
-                for prompt, padding, seed in zip(
-                    prompts, paddings, as_seeds(generator, batch), strict=False
-                )
+                for prompt, seed in zip(prompts, as_seeds(generator, batch), strict=False)
             ]
             if streamer is not None:
                 streamer.put(input_ids.cpu())
-            return complete(
-                engine, requests, input_ids, new, as_end_tokens(self, eos_token_id), streamer
-            )
+            return complete(engine, requests, input_ids, new, end_tokens, streamer)
 
     def _pack(
         self, ids: Tensor, mask: Tensor | None, checks_length: bool, keeps_padding: bool = False
