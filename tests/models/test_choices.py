@@ -13,6 +13,7 @@ from torch.nn.functional import cross_entropy
 from torch.testing import assert_close
 
 from tests.models.by_hand import RULES, tiny_model
+from tests.models.families import sandwich
 
 
 class Block(nn.Module):
@@ -190,3 +191,31 @@ def test_nan_is_no_answer():
         model.record_choices([[5]], [[[1], [2]]], [0])
     with pytest.raises(ValueError, match="NaN at round 4 of question 0"):
         model.choose([[5]], [[[1], [2]]])
+
+
+@pytest.mark.filterwarnings("ignore")
+def test_a_scale_that_rows_share_does_not_reach_other_questions():
+    model = torch.ao.quantization.quantize_dynamic(tiny_model().float(), {nn.Linear})
+    questions = make_questions(5)
+    alone = [model.record_choices([x], [y], [z]).loss for x, y, z in zip(*questions, strict=True)]
+    assert model.record_choices(*questions).loss.equal(torch.cat(alone))
+    ids = torch.randint(64, (3, 5))
+    assert model.record(ids).loss.equal(torch.cat([model.record(x[None]).loss for x in ids]))
+
+
+def test_a_generator_fixes_a_random_start_state(device):
+    model, questions = sandwich(device, noise=5.0), make_questions()
+
+    def seeded(seed):
+        return {"generator": torch.Generator().manual_seed(seed)}
+
+    before = torch.get_rng_state()
+    data, same, other = (model.record_choices(*questions, **seeded(k)) for k in (0, 0, 1))
+    assert data.loss.equal(same.loss) and not data.loss.equal(other.loss)
+    assert torch.get_rng_state().equal(before)
+    policy = policies.EntropyBelow(data.signals.entropy.mean().item())
+    chosen = model.choose(*questions[:2], policy=policy, **seeded(0))
+    assert chosen.index.equal(policy.decide(data.signals))
+    assert not chosen.index.equal(policy.decide(other.signals))
+    with pytest.raises(TypeError, match=r"generator must be a torch\.Generator"):
+        model.record_choices(*questions, generator=0)

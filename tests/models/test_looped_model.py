@@ -241,3 +241,10 @@ def test_ddp_and_fsdp_with_ranks_that_want_different_depths():
     assert run.index[0].max() < run.index[1].max()
     expected = list(torch.autograd.grad(run.loss, list(model.parameters())))
     assert_close(run_on_ranks(train_on_two_ranks, ids, mask), [[expected] * 2] * 2)
+
+
+def test_a_state_dict_holds_only_weights_and_leaves_the_cache_rule_to_the_constructor():
+    saved, model = sandwich().state_dict(), sandwich(cache_rule="copy_exit")
+    assert model.state_dict().keys() == dict(model.named_parameters()).keys()
+    model.load_state_dict(saved, strict=True)
+    assert model.cache_rule == model.record(IDS).cache_rule == "copy_exit"

@@ -63,7 +63,8 @@ class LoopedModel(TrainerSupport):
 
     rounds: int
     cache_rule: CacheRule
-    """What later tokens see of one that has exited, in training, recording and decoding alike."""
+    """What later tokens see of one that has exited, in training, recording and decoding alike.
+    Like `rounds`, it is a setting and not in the `state_dict`. `save_pretrained` stores it."""
     max_positions: int | None
     """The most tokens that a sequence may have."""
     objective: dict[str, Any]
@@ -262,21 +263,24 @@ class LoopedModel(TrainerSupport):
         answers: Sequence[int],
         *,
         max_rounds: int | None = None,
+        generator: torch.Generator | None = None,
         progress: bool = True,
     ) -> Recording:
         """Multiple-choice questions at every depth, with one row for each question.
 
         A choice's score at a round is its summed log-probability. The readout signals and the loss
         are those of the softmax over a question's choices. The gate and state signals are those of
-        its prompt's last token. A prompt is read once, and so is a start that prompts share.
+        its prompt's last token. A prompt runs once for all its choices, and a prefix that prompts
+        share runs once for each batch. Sharded weights are refused.
 
         Args:
             prompts: For each question, a list of token ids.
             choices: For each question, two or more lists of token ids.
             answers: For each question, the index of the right choice.
+            generator: Seeds `ctx.rand`, such as Huginn's start state. Default: torch's own.
         """
         loop = resolve_loop(self, None, None, max_rounds)
-        return record_choices(self, loop, prompts, choices, answers, progress)
+        return record_choices(self, loop, prompts, choices, answers, progress, generator)
 
     def choose(
         self,
@@ -285,16 +289,17 @@ class LoopedModel(TrainerSupport):
         *,
         policy: object = None,
         max_rounds: int | None = None,
+        generator: torch.Generator | None = None,
         progress: bool = True,
     ) -> Chosen:
         """Answers questions, and runs each only until `policy` exits. Default: the last round.
 
-        The policy sees the signals of `record_choices`, so it exits where it does on a recording,
-        unless the model draws from `ctx.rand`.
+        The policy sees the signals of `record_choices`, so it exits where it does on a recording.
+        For a model whose prelude calls `ctx.rand`, that takes the same questions and a `generator`
+        with the same seed. Noise in a round or a coda may differ between the two calls.
         """
-        return choose(
-            self, resolve_loop(self, policy, None, max_rounds), prompts, choices, progress
-        )
+        loop = resolve_loop(self, policy, None, max_rounds)
+        return choose(self, loop, prompts, choices, progress, generator)
 
     def generate(
         self,

@@ -14,6 +14,8 @@ from torch.nn.functional import cross_entropy
 from fastexit._core.autocast import without_autocast, without_gradients
 from fastexit._core.results import pytree
 from fastexit._core.signals import Signals, present
+from fastexit.engine.arguments import as_seeds
+from fastexit.engine.scales import rows_share_a_scale
 from fastexit.evaluation.recording import Recording
 from fastexit.looped.loop import Loop
 from fastexit.looped.observer import READOUT_SIGNALS, STATE_SIGNALS, Observer
@@ -26,7 +28,7 @@ from fastexit.models.trajectory import Unrolling
 from fastexit.ops.sharding import is_dtensor
 
 BATCH_TOKENS = 2048
-"""A batch takes questions until they have added so many tokens to its first."""
+"""The most tokens that a batch holds beyond those of its first question."""
 _REMEDY = "In float16, try bfloat16 or float32"
 
 Prompts = Sequence[Sequence[int]]
@@ -98,7 +100,9 @@ def _as_questions(model: Model, prompts: Prompts, choices: Choices) -> list[Ques
     return questions
 
 
-def _in_batches(questions: Sequence[Question], label: str, progress: bool) -> Iterator[list[int]]:
+def _in_batches(
+    questions: Sequence[Question], max_tokens: int, label: str, progress: bool
+) -> Iterator[list[int]]:
     """The questions' numbers, sorted by prompt so that equal few-shot examples are read once."""
     from tqdm.auto import tqdm
 
@@ -111,7 +115,7 @@ def _in_batches(questions: Sequence[Question], label: str, progress: bool) -> It
             if batch:
                 tokens += len(prompt) - shared_length(prompt, questions[batch[-1]][0])
                 tokens += sum(map(len, choices))
-            if tokens > BATCH_TOKENS:
+            if tokens > max_tokens:
                 yield batch
                 bar.update(len(batch))
                 batch, tokens = [], 0
@@ -128,6 +132,22 @@ def _scoring(model: Any) -> Iterator[None]:
             "questions cannot be scored with sharded weights: save the model, and load it whole"
         )
     with in_eval_mode(model.modules()), without_gradients():
+        yield
+
+
+@contextmanager
+def _seeded(generator: torch.Generator | None, device: torch.device) -> Iterator[None]:
+    """Seeds the device's default generator, which `ctx.rand` uses, and restores it afterwards."""
+    if generator is None:
+        yield
+        return
+    state = torch.Generator(device).manual_seed(as_seeds(generator, 1)[0]).get_state()
+    is_cpu = device.type == "cpu"
+    with torch.random.fork_rng([] if is_cpu else [device], device_type=device.type):
+        if is_cpu:
+            torch.set_rng_state(state)
+        else:
+            torch.get_device_module(device).set_rng_state(state, device)
         yield
 
 
@@ -215,17 +235,21 @@ class _Run:
 
 
 def _for_each_batch(
-    model: Model,
+    model: Any,
     questions: Sequence[Question],
     job: Callable[[_Packed], dict[str, Tensor]],
     label: str,
     progress: bool,
+    generator: torch.Generator | None = None,
 ) -> dict[str, Tensor]:
     """Joins what `job` gives for each batch, one row a question, in the order of `questions`."""
     parts, order = [], []
     with _scoring(model):
-        for numbers in _in_batches(questions, label, progress):
-            parts.append(job(_Packed(questions, numbers, model.device)))
+        # With one activation scale for all rows, other questions would change a score.
+        max_tokens = 0 if rows_share_a_scale(model, model.device) else BATCH_TOKENS
+        for numbers in _in_batches(questions, max_tokens, label, progress):
+            with _seeded(generator, model.device):
+                parts.append(job(_Packed(questions, numbers, model.device)))
             order += numbers
     places = torch.tensor(order, device=model.device).argsort()
     with without_autocast(places):
@@ -254,6 +278,7 @@ def record_choices(
     choices: Choices,
     answers: Sequence[int],
     progress: bool,
+    generator: torch.Generator | None,
 ) -> Recording:
     questions = _as_questions(model, prompts, choices)
     counts = [len(own) for _, own in questions]
@@ -263,7 +288,7 @@ def record_choices(
     ]
     right, sizes = torch.tensor([answers, counts], device=model.device)
     job = partial(_record_batch, model, loop, right)
-    found = _for_each_batch(model, questions, job, "recording questions", progress)
+    found = _for_each_batch(model, questions, job, "recording questions", progress, generator)
     loss, correct = found.pop("loss"), found["answer"] == right[:, None]
     return Recording(Signals(**found), correct, loss=loss, choices=sizes)
 
@@ -292,14 +317,22 @@ def _choose_batch(model: Model, loop: Loop, packed: _Packed) -> dict[str, Tensor
     return {"answer": answer, "index": index}
 
 
-def choose(model: Model, loop: Loop, prompts: Prompts, choices: Choices, progress: bool) -> Chosen:
+def choose(
+    model: Model,
+    loop: Loop,
+    prompts: Prompts,
+    choices: Choices,
+    progress: bool,
+    generator: torch.Generator | None,
+) -> Chosen:
     if loop.policy is not None and not loop.policy.is_live:
         raise TypeError(
             f"{loop.policy!r} chooses in hindsight and cannot run live: give its decide the "
             "signals of record_choices"
         )
     questions, job = _as_questions(model, prompts, choices), partial(_choose_batch, model, loop)
-    return Chosen(**_for_each_batch(model, questions, job, "answering questions", progress))
+    found = _for_each_batch(model, questions, job, "answering questions", progress, generator)
+    return Chosen(**found)
 
 
 def _continue_batch(model: Model, loop: Loop, packed: _Packed) -> dict[str, Tensor]:

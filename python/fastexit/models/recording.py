@@ -8,6 +8,7 @@ from torch import Tensor, nn
 
 from fastexit._core.autocast import without_autocast, without_gradients
 from fastexit._core.signals import Signals, present
+from fastexit.engine.scales import rows_share_a_scale
 from fastexit.evaluation.clusters import as_local
 from fastexit.evaluation.recording import Recording
 from fastexit.looped.documents import IGNORED
@@ -16,7 +17,7 @@ from fastexit.looped.stages import in_eval_mode
 from fastexit.models.head import read_out
 from fastexit.ops.sharding import is_dtensor
 
-# Rows go through the model in groups of about so many tokens, which bounds the activations.
+# Rows go through the model in groups of about this many tokens, which bounds the activations.
 _TOKENS = 2048
 
 
@@ -38,6 +39,8 @@ def record_tokens(
     given = {name: x.expand_as(ids) for name, x in inputs.items() if x is not None}
     parts = []
     with in_eval_mode(model.modules()):
+        if not is_sharded and rows_share_a_scale(model, model.device):
+            step = 1  # Other rows would change this one's results.
         for start in range(0, max(len(ids), 1), step):
             rows = slice(start, start + step)
             own = {name: x[rows] for name, x in given.items()}
