@@ -1,5 +1,6 @@
 """peft's usual recipes and accelerate's offloading, on each kind of looped model."""
 
+import re
 from copy import deepcopy
 from dataclasses import replace
 from itertools import cycle, product
@@ -105,3 +106,17 @@ def test_offloaded_weights(tmp_path, kind, place):
     assert all(weight.is_meta for weight in model.parameters())
     assert_same(behaviour(model), expected)
     assert_same(model(IDS, labels=IDS).loss, loss)
+
+
+@pytest.mark.filterwarnings("ignore:::peft")
+@pytest.mark.parametrize("name", ["all-linear", "whole head", "embedding"])
+@pytest.mark.parametrize("kind", ["tied", "huginn", "looped layers"])
+def test_no_config_says_that_a_head_which_peft_untied_is_tied(tmp_path, kind, name):
+    model = make_model(kind)
+    assert model.config.tie_embeddings
+    merged = peft.get_peft_model(model, recipe(name, kind)).merge_and_unload()
+    merged.tie_weights()
+    assert merged.lm_head.weight is not merged.get_input_embeddings().weight
+    merged.save_pretrained(tmp_path)
+    for text in (merged.config.to_json_string(), (tmp_path / "config.json").read_text()):
+        assert set(re.findall(r'"tie_(?:word_)?embeddings": (\w+)', text)) == {"false"}

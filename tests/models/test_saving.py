@@ -294,3 +294,10 @@ def test_what_would_not_load_back_is_refused_first(tmp_path, change, message):
         with pytest.raises((TypeError, ValueError), match=message):
             model.save_pretrained(folder)
     assert contents(old) == contents(TINY) and os.listdir(tmp_path) == ["old"]
+
+
+def test_safetensors_takes_the_state_dict_of_a_tied_model(tmp_path):
+    model = tiny(tie_embeddings=True)
+    save_file(model.state_dict(), tmp_path / "weights.safetensors")
+    saved = load_file(tmp_path / "weights.safetensors")
+    assert saved[HEAD].equal(model.lm_head.weight) and saved[EMBEDDING].equal(saved[HEAD])

@@ -42,7 +42,7 @@ class Config(ABC):
                     raise ValueError(f"{name} must be positive and finite, got {value}")
             elif one.type is bool and not isinstance(value, bool):
                 raise TypeError(f"{name} must be true or false, got {value!r}")
-            object.__setattr__(self, one.name, value)  # JSON has no place for numpy's numbers.
+            object.__setattr__(self, one.name, value)  # JSON cannot store numpy's numbers.
         if not isinstance(self.other_settings, dict):
             raise TypeError(f"other_settings must be a dict, got {self.other_settings!r:.80}")
         object.__setattr__(self, "other_settings", deepcopy(self.other_settings))
@@ -52,26 +52,14 @@ class Config(ABC):
             raise AttributeError(f"{type(self).__name__!r} object has no attribute {name!r}")
         return self.other_settings.get(name)
 
-    def _both_names(self, name: str) -> str:
-        """A field, with its key in config.json where that differs."""
+    def _json_key(self, name: str) -> str:
+        """A field's key in config.json."""
         return name
 
-    def _check_shape(self) -> None:
-        object.__setattr__(self, "kv_heads", self.kv_heads or self.heads)
-        object.__setattr__(self, "head_dim", self.head_dim or self.hidden_size // self.heads)
-        if self.heads % self.kv_heads:
-            raise ValueError(
-                f"{self._both_names('kv_heads')} must divide the {self.heads} heads, "
-                f"got {self.kv_heads}"
-            )
-        if self.head_dim % 2 or not self.head_dim:
-            raise ValueError(f"head_dim must be even, for rotary positions, got {self.head_dim}")
-        widths = 2 * (self.heads + self.kv_heads) * self.head_dim + 3 * self.mlp_size
-        weights = self.hidden_size * (self.layers * widths + 2 * self.vocab_size)
-        if weights > MAX_WEIGHTS:
-            raise ValueError(
-                f"a decoder may have at most {MAX_WEIGHTS} weights, got {weights}: {self}"
-            )
+    def _both_names(self, name: str) -> str:
+        """A field as an error names it: with its key in config.json, if that differs."""
+        key = self._json_key(name)
+        return name if key == name else f"{name} ({key})"
 
     @classmethod
     @abstractmethod
@@ -93,6 +81,41 @@ class Config(ABC):
         return self
 
 
+@dataclass(frozen=True, kw_only=True)
+class TransformerConfig(Config):
+    """The sizes that the families with layers of their own have in common."""
+
+    vocab_size: int
+    hidden_size: int
+    mlp_size: int
+    heads: int
+    rounds: int
+    kv_heads: int = 0
+    """The number of key and value heads. 0 stands for `heads`."""
+    head_dim: int = 0
+    """0 stands for `hidden_size // heads`."""
+    norm_eps: float = 1e-6
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        as_size("the number of layers", self.layers, MAX_LAYERS)
+        object.__setattr__(self, "kv_heads", self.kv_heads or self.heads)
+        object.__setattr__(self, "head_dim", self.head_dim or self.hidden_size // self.heads)
+        if self.heads % self.kv_heads:
+            raise ValueError(
+                f"{self._both_names('kv_heads')} must divide the {self.heads} heads, "
+                f"got {self.kv_heads}"
+            )
+        if self.head_dim % 2 or not self.head_dim:
+            raise ValueError(f"head_dim must be even, for rotary positions, got {self.head_dim}")
+        widths = 2 * (self.heads + self.kv_heads) * self.head_dim + 3 * self.mlp_size
+        weights = self.hidden_size * (self.layers * widths + 2 * self.vocab_size)
+        if weights > MAX_WEIGHTS:
+            raise ValueError(
+                f"a decoder may have at most {MAX_WEIGHTS} weights, got {weights}: {self}"
+            )
+
+
 def assignable(kind: type[_Config]) -> type[_Config]:
     """Lets a frozen config take what Trainer assigns, into its `other_settings`."""
 
@@ -107,26 +130,17 @@ def assignable(kind: type[_Config]) -> type[_Config]:
 
 @assignable
 @dataclass(frozen=True, kw_only=True)
-class DecoderConfig(Config):
+class DecoderConfig(TransformerConfig):
     """The shape of a `LoopedDecoder`, as a frozen dataclass.
 
     `bos_token_id`, `eos_token_id`, `pad_token_id` and `use_cache` can be read and assigned as in
-    transformers. They stand in `other_settings`.
+    transformers. They are kept in `other_settings`.
     """
 
-    vocab_size: int
-    hidden_size: int
-    mlp_size: int
     layers: int
-    heads: int
-    rounds: int
-    kv_heads: int = 0
-    """0 stands for `heads`."""
-    head_dim: int = 0
-    """0 stands for `hidden_size // heads`."""
+    """The number of layers in a round."""
     max_positions: int = 32768
     rope_theta: float = 10000.0
-    norm_eps: float = 1e-6
     tie_embeddings: bool = False
     model_type: Literal["ouro", "nanbeige"] = "ouro"
     """Nanbeige has no exit gate, and no norm on a sublayer's output."""
@@ -140,15 +154,13 @@ class DecoderConfig(Config):
             raise ValueError(
                 f"skip_loop_final_norm needs model_type='nanbeige', got {self.model_type!r}"
             )
-        self._check_shape()
 
     @property
     def has_gate(self) -> bool:
         return self.model_type == "ouro"
 
-    def _both_names(self, name: str) -> str:
-        key = settings.KEYS[self.model_type].get(name, name)
-        return name if key == name else f"{name} ({key})"
+    def _json_key(self, name: str) -> str:
+        return settings.KEYS[self.model_type].get(name, name)
 
     @classmethod
     def from_dict(

@@ -9,12 +9,11 @@ from typing import Any, Literal, get_args
 import torch
 from torch import Tensor, nn
 
-from fastexit._core.checks import as_float, check_choice, result_dtype
-from fastexit._core.limits import MAX_LAYERS, as_size
+from fastexit._core.checks import as_float, check_choice
 from fastexit.looped.context import Context
 from fastexit.models import settings
-from fastexit.models.config import Config, assignable
-from fastexit.models.layers import Norm, Rotary
+from fastexit.models.config import TransformerConfig, assignable
+from fastexit.models.layers import Norm, Rotary, rope_frequencies
 from fastexit.models.pretrained import Pretrained
 from fastexit.ops import fused
 
@@ -100,41 +99,32 @@ def _as_scaling(name: str, rope: object) -> dict[str, Any] | None:
 
 @assignable
 @dataclass(frozen=True, kw_only=True)
-class HuginnConfig(Config):
+class HuginnConfig(TransformerConfig):
     """The shape of a `Huginn`, as a frozen dataclass."""
 
-    vocab_size: int
-    hidden_size: int
-    mlp_size: int
     core_layers: int
-    heads: int
-    rounds: int
+    """The number of layers in a round."""
     prelude_layers: int = 0
     coda_layers: int = 0
-    kv_heads: int = 0
-    """0 stands for `heads`."""
-    head_dim: int = 0
-    """0 stands for `hidden_size // heads`."""
     variant: Variant = "huginn"
+    """Or "raven_llama" or "raven_olmo". In a checkpoint, the names of the weights decide."""
     max_positions: int = 4096
     rope_theta: float = 50000.0
     rope_scaling: dict[str, Any] | None = field(default=None, hash=False)
-    """For Raven: Llama 3's, as transformers spells it."""
-    norm_eps: float = 1e-6
+    """For Raven: Llama 3's RoPE scaling, in transformers' format."""
     tie_embeddings: bool = True
     qk_bias: bool = False
+    """Adds a bias to queries and keys."""
     embed_scale: Any = None
     """Multiplies the embeddings and the start state. Default: √hidden_size."""
     start_std: Any = None
-    """Of the random start state, before that. Default: √(2 / (5 · hidden_size))."""
+    """The standard deviation of the start state, before scaling. Default: √(0.4 / hidden_size)."""
 
     model_type, has_gate = "huginn_raven", False
 
     def __post_init__(self) -> None:
         check_choice("variant", self.variant, get_args(Variant))
         super().__post_init__()
-        as_size("the number of layers", self.layers, MAX_LAYERS)
-        self._check_shape()
         width = self.hidden_size
         for name, usual in (("embed_scale", sqrt(width)), ("start_std", sqrt(0.4 / width))):
             label, value = f"{name} (in init_values)", getattr(self, name)
@@ -157,9 +147,8 @@ class HuginnConfig(Config):
         """How many layers a token passes through."""
         return self.prelude_layers + self.rounds * self.core_layers + self.coda_layers
 
-    def _both_names(self, name: str) -> str:
-        key = _keys(self.variant).get(name, (name,))[0]
-        return name if key == name else f"{name} ({key})"
+    def _json_key(self, name: str) -> str:
+        return _keys(self.variant).get(name, (name,))[0]
 
     @classmethod
     def from_dict(
@@ -216,8 +205,7 @@ class HuginnConfig(Config):
 
 
 def _rotary(config: HuginnConfig, positions: Tensor, like: Tensor) -> Rotary:
-    steps = torch.arange(0, config.head_dim, 2, dtype=result_dtype(like.dtype), device=like.device)
-    frequencies = 1.0 / config.rope_theta ** (steps / config.head_dim)
+    frequencies = rope_frequencies(config.rope_theta, config.head_dim, like)
     if config.rope_scaling is not None:
         # Llama 3 slows only the frequencies that made few turns in its original context.
         factor, low, high, length = (config.rope_scaling[key] for key in _LLAMA3)

@@ -28,9 +28,14 @@ class Rotary(NamedTuple):
         return fused.rotate(heads, self.cos, self.signed_sin)
 
 
+def rope_frequencies(theta: float, head_dim: int, like: Tensor) -> Tensor:
+    steps = torch.arange(0, head_dim, 2, dtype=result_dtype(like.dtype), device=like.device)
+    frequencies: Tensor = 1.0 / theta ** (steps / head_dim)
+    return frequencies
+
+
 def rotary(config: DecoderConfig, positions: Tensor, like: Tensor) -> Rotary:
-    steps = torch.arange(0, config.head_dim, 2, dtype=result_dtype(like.dtype), device=like.device)
-    frequencies = 1.0 / config.rope_theta ** (steps / config.head_dim)
+    frequencies = rope_frequencies(config.rope_theta, config.head_dim, like)
     return Rotary.at(positions, frequencies, like.dtype)
 
 

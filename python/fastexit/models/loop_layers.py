@@ -78,6 +78,8 @@ class LoopedLayersConfig(Config):
         if not isinstance(self.base_config, dict):
             raise TypeError(f"base_config must be a dict, got {self.base_config!r:.80}")
         _check_supported(self.base_config)
+        tied = {"tie_word_embeddings": self.tie_embeddings}
+        object.__setattr__(self, "base_config", self.base_config | tied)
         if not self.first_layer <= self.last_layer < self.layers:
             raise ValueError(
                 f"the looped layers must lie in range({self.layers}), got "
@@ -160,7 +162,6 @@ def _build(config: LoopedLayersConfig) -> Any:
     from transformers import AutoConfig, AutoModelForCausalLM
 
     base = {key: x for key, x in config.base_config.items() if not key.endswith(_NOT_LOADED)}
-    base |= {"tie_word_embeddings": config.tie_embeddings}
     theirs = AutoConfig.for_model(**deepcopy(base))
     return AutoModelForCausalLM.from_config(theirs)  # type: ignore[no-untyped-call]
 

@@ -25,11 +25,7 @@ _NO_LIMIT = 2**31 - 1  # A config.json has no other way to say that positions ha
 _FAILURE = "failure"
 
 
-def _complete_state(model: "Pretrained", state: dict[str, Any], prefix: str, _: object) -> None:
-    # accelerate and users, too, give a state dict to safetensors, which refuses shared memory.
-    name = prefix + weights.READOUT
-    if model._is_tied() and name in state and not isinstance(state[name], nn.Parameter):
-        state[name] = state[name].clone()
+def _embed_settings(model: "Pretrained", state: dict[str, Any], prefix: str, _: object) -> None:
     if trainer_is_saving():
         try:
             settings = model._describe()
@@ -60,6 +56,7 @@ class Pretrained(LoopedModel):
     """What a checkpoint may store that the model computes for itself."""
 
     lm_head: Any
+    _always_copies_shared = True  # accelerate and users give its state dict to safetensors too.
     fastexit_settings = None  # FSDP looks up each name of a state dict on the model.
     _generation_settings: dict[str, Any]
     _end_tokens_now: list[int]
@@ -70,7 +67,7 @@ class Pretrained(LoopedModel):
         super().__init__(config.rounds, max_positions=config.max_positions)
         self.default_policy = defaults.exit_policy(config.other_settings, config)
         self._adopt_generation_settings({})
-        self.register_state_dict_post_hook(_complete_state)  # type: ignore[no-untyped-call]
+        self.register_state_dict_post_hook(_embed_settings)  # type: ignore[no-untyped-call]
         self.register_load_state_dict_pre_hook(_before_load)  # type: ignore[no-untyped-call]
 
     @classmethod
@@ -139,6 +136,12 @@ class Pretrained(LoopedModel):
         """Makes the head the embedding, if the config ties them."""
         if self.config.tie_embeddings and not self._is_tied():
             self.lm_head.weight = self.get_submodule(self.embedding_name).weight
+
+    def _untie_adapted(self) -> None:
+        """Also in the config, or `tie_weights` would overwrite a merged head."""
+        super()._untie_adapted()
+        if self.config.tie_embeddings and not self._is_tied():
+            self._config = self._current_config()
 
     def _apply(self: Model, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Model:
         """`to_empty` and `to("meta")` give each owner of a parameter a new one."""

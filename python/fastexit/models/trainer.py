@@ -80,12 +80,14 @@ def trainer_is_saving() -> bool:
     )
 
 
-def _copy_shared(_: nn.Module, state: dict[str, Any], *__: object) -> None:
-    """Trainer gives the state dict to safetensors, which refuses tensors that share memory."""
+def _copy_shared(model: "TrainerSupport", state: dict[str, Any], prefix: str, _: object) -> None:
+    """Copies tied weights in a state dict, because safetensors refuses shared memory."""
+    if not (model._always_copies_shared or trainer_is_saving()):
+        return
     addresses = set()
-    for name, tensor in state.items() if trainer_is_saving() else ():
-        if type(tensor) is Tensor:
-            if tensor.data_ptr() in addresses:
+    for name, tensor in state.items():
+        if type(tensor) is Tensor and tensor.layout == torch.strided and tensor.data_ptr():
+            if tensor.data_ptr() in addresses and name.startswith(prefix):
                 state[name] = tensor.clone()
             addresses.add(tensor.data_ptr())
 
@@ -122,6 +124,7 @@ class TrainerSupport(nn.Module):
     lm_head: nn.Module
     loss_type = "ForCausalLM"  # Labels are shifted inside the model.
     _keys_to_ignore_on_save = None
+    _always_copies_shared = False  # Otherwise only the state dict that Trainer saves has copies.
     # peft reads and assigns these two around `generate`, which uses neither.
     generation_config: Any = None
     prepare_inputs_for_generation: Any = None
