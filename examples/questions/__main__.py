@@ -10,15 +10,31 @@ import fastexit as fx
 import torch
 from fastexit import policies
 from safetensors.torch import load_file, save_file
-from transformers import AutoModelForCausalLM, AutoTokenizer
+from transformers import AutoModelForCausalLM, AutoTokenizer, PretrainedConfig
 
 from examples.questions import report
 from examples.questions.finetune import finetune
-from examples.questions.prompts import Encoded, encode
+from examples.questions.prompts import Encoded, check_lengths, encode
 from examples.questions.reading import Question, read_questions
 from examples.questions.timing import time_rules
 
 STAGES = ("finetune", "record", "choose", "test", "time", "report")
+# The file that each stage writes last, and the stages whose files each one reads.
+OUTPUTS = {
+    "finetune": "trained.safetensors",
+    "record": "test.safetensors",
+    "choose": "validation.json",
+    "test": "test.json",
+    "time": "timing.json",
+}
+NEEDS = {
+    "record": ("finetune",),
+    "choose": ("record",),
+    "test": ("record", "choose"),
+    "time": ("finetune", "choose"),
+    "report": ("choose", "test", "time"),
+}
+LOOPED_TYPES = ("ouro", "nanbeige", "huginn_raven", "looped_layers")
 KINDS = {
     report.BEST: policies.FixedDepth,
     "entropy": policies.EntropyBelow,
@@ -55,6 +71,37 @@ def split(options: argparse.Namespace) -> dict[str, list[Question]]:
     return {"test": test[: options.test], "validation": rest[:cut], "train": train}
 
 
+def check_loop(options: argparse.Namespace) -> None:
+    """Compares --loop with the model's config.json, before any weights are loaded."""
+    config, _ = PretrainedConfig.get_config_dict(options.model)
+    kind, layers = config.get("model_type"), config.get("num_hidden_layers")
+    if options.loop is None:
+        if kind is not None and kind not in LOOPED_TYPES:
+            raise ValueError(
+                f"{options.model} is a {kind} model, which does not loop: choose the layers to "
+                "repeat with --loop FIRST LAST"
+            )
+    elif kind in LOOPED_TYPES:
+        raise ValueError(f"{options.model} is already a looped model: leave out --loop")
+    elif layers is not None and not 0 <= options.loop[0] <= options.loop[1] < layers:
+        raise ValueError(
+            f"--loop FIRST LAST needs 0 <= FIRST <= LAST <= {layers - 1}, since the model has "
+            f"{layers} layers, got {options.loop[0]} {options.loop[1]}"
+        )
+
+
+def check_stages(options: argparse.Namespace) -> None:
+    """Each stage needs the files of earlier ones, from this run or from one before it."""
+    ready = set(options.stages) if options.train else {"finetune", *options.stages}
+    ready |= {stage for stage, name in OUTPUTS.items() if (options.output / name).exists()}
+    for stage in options.stages:
+        if missing := [one for one in NEEDS.get(stage, ()) if one not in ready]:
+            raise ValueError(
+                f"the stage {stage} needs the results of {' and '.join(missing)}, which are not in "
+                f"{options.output}. The stages run in this order: {', '.join(STAGES)}"
+            )
+
+
 def load_model(options: argparse.Namespace) -> fx.LoopedModel:
     dtype = getattr(torch, options.dtype)
     if options.loop is None:
@@ -69,7 +116,7 @@ def load_model(options: argparse.Namespace) -> fx.LoopedModel:
 
 
 class Study:
-    """Each stage leaves its work in the output folder, where a later run can take it up."""
+    """Each stage leaves its work in the output folder, so that a later run can continue from it."""
 
     def __init__(self, options: argparse.Namespace) -> None:
         self.options, self.folder, parts = options, options.output, split(options)
@@ -79,6 +126,8 @@ class Study:
         self.encoded = {name: encode(part, tokenizer, solved) for name, part in parts.items()}
         self.subjects = [question.subject for question in parts["test"]]
         self.model = load_model(options)
+        for name, part in parts.items():
+            check_lengths(part, self.encoded[name], self.model.max_positions)
         self.max_rounds = options.max_rounds or 2 * self.model.rounds
         if self.max_rounds < self.model.rounds:
             raise ValueError(
@@ -136,7 +185,7 @@ class Study:
 
 
 def claim_folder(options: argparse.Namespace) -> None:
-    """Some of the stages may take up an earlier run's files only if it had the same settings."""
+    """A run of only some stages may use an earlier run's files if the settings are the same."""
     free = ("output", "stages", "timed", "device")
     settings = {name: str(value) for name, value in vars(options).items() if name not in free}
     path = options.output / "settings.json"
@@ -164,7 +213,13 @@ def make_parser() -> argparse.ArgumentParser:
     add("questions", type=Path, help='JSONL with "question", "choices" and "answer"')
     add("--test-file", type=Path, help="the test questions. Default: some of the others")
     add("--solved", type=Path, help="five questions of each subject, for the letter form")
-    add("--loop", type=int, nargs=2, metavar=("FIRST", "LAST"), help="layers to loop, from 0")
+    add(
+        "--loop",
+        type=int,
+        nargs=2,
+        metavar=("FIRST", "LAST"),
+        help="layers to loop, from 0, inclusive",
+    )
     add("--rounds", type=count, default=4, help="with --loop, the depth to train. Default: 4")
     add("--max-rounds", type=count, help="the deepest to score. Default: twice the trained depth")
     add("--train", type=count, default=0, help="how many questions to fine-tune on. Default: none")
@@ -176,7 +231,13 @@ def make_parser() -> argparse.ArgumentParser:
     add("--device", default="cpu")
     add("--seed", type=int, default=0)
     add("--output", type=Path, default=Path("build/questions"))
-    add("--stages", nargs="+", choices=STAGES, default=STAGES, help="default: all")
+    add(
+        "--stages",
+        nargs="+",
+        choices=STAGES,
+        default=STAGES,
+        help="they run in the order shown. Default: all",
+    )
     return parser
 
 
@@ -185,6 +246,8 @@ def main(arguments: list[str] | None = None) -> None:
     options = parser.parse_args(arguments)
     torch.manual_seed(options.seed)
     try:
+        check_stages(options)
+        check_loop(options)
         study = Study(options)
         claim_folder(options)
     except (OSError, ValueError) as error:

@@ -24,7 +24,7 @@ def cloze(question: Question) -> tuple[str, list[str]]:
 
 def _with_letters(question: Question) -> str:
     if len(question.choices) > len(ascii_uppercase):
-        raise ValueError(f"{question.text!r:.60} has more choices than there are letters")
+        raise ValueError(f"{question.source}: the question has more choices than there are letters")
     pairs = zip(ascii_uppercase, question.choices, strict=False)
     return "\n".join([question.text, *(f"{letter}. {text}" for letter, text in pairs), "Answer:"])
 
@@ -57,9 +57,20 @@ def encode(
         ids, *whole = tokenizer([prompt, *(prompt + choice for choice in choices)])["input_ids"]
         if any(one[: len(ids)] != ids for one in whole):
             raise ValueError(
-                f"the tokens of {question.text!r:.60} change when a choice follows. The tokenizer "
-                "must not end a text with a token of its own"
+                f"{question.source}: the prompt's tokens change when a choice follows. The "
+                "tokenizer must not end a text with a token of its own"
             )
         found.prompts.append(ids)
         found.choices.append([one[len(ids) :] for one in whole])
     return found
+
+
+def check_lengths(questions: Sequence[Question], encoded: Encoded, limit: int | None) -> None:
+    """Names a question that is too long by its line, before any stage has run."""
+    for question, prompt, choices in zip(questions, encoded.prompts, encoded.choices, strict=True):
+        length = len(prompt) + max(map(len, choices))
+        if limit is not None and length > limit:
+            raise ValueError(
+                f"{question.source}: the prompt and the longest choice have {length} tokens, and "
+                f"the model takes at most {limit}"
+            )

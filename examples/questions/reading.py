@@ -1,36 +1,41 @@
 """Reads multiple-choice questions from a JSONL file.
 
 Each line is an object with a "question", a list of "choices", an "answer" and perhaps a "subject".
-The answer is an index from 0, or a letter. The hub's form of ARC, with labelled choices and an
-"answerKey", reads too.
+The answer is an index from 0, or a letter. ARC is read too, with its labelled choices and
+"answerKey", both in the hub's form and in the original one, whose "question" has a "stem".
 """
 
 import json
 import re
 from collections.abc import Iterator
+from dataclasses import dataclass, field
 from decimal import Decimal
 from pathlib import Path
 from string import ascii_uppercase
-from typing import Any, NamedTuple
+from typing import Any
 
 _BETWEEN_RECORDS = re.compile(r"[\s,\ufeff]*")
 
 
-class Question(NamedTuple):
+@dataclass(frozen=True)
+class Question:
     text: str
     choices: tuple[str, ...]
     answer: int
     subject: str
+    source: str = field(default="", compare=False)
+    """Its file and line, for error messages."""
 
 
 def read_questions(path: Path) -> list[Question]:
     """A `ValueError` names the line that cannot be read."""
     questions = []
     for line, record in _records(path):
+        source = f"{path}, line {line}"
         try:
-            questions.append(_as_question(record))
+            questions.append(_as_question(record, source))
         except ValueError as error:
-            raise ValueError(f"{path}, line {line}: {error}") from None
+            raise ValueError(f"{source}: {error}") from None
     if not questions:
         raise ValueError(f"{path} has no questions")
     return questions
@@ -46,7 +51,7 @@ def _read_text(path: Path) -> str:
 
 
 def _records(path: Path) -> Iterator[tuple[int, Any]]:
-    """Each with its first line. They may span lines, and may stand in one JSON list."""
+    """Each record with its first line number. Records may span lines, or form one JSON list."""
     text = _read_text(path)
     text = re.sub(r"\A(\s*)\[(.*)\]\Z", r"\1\2", text.rstrip(), flags=re.DOTALL)
     decoder = json.JSONDecoder(parse_float=Decimal, object_pairs_hook=_as_fields)
@@ -63,9 +68,8 @@ def _records(path: Path) -> Iterator[tuple[int, Any]]:
 def _as_fields(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
     fields: dict[str, Any] = {}
     for name, value in pairs:
-        if (
-            first := fields.setdefault(name.strip().lower(), value)
-        ) is not value and first != value:
+        first = fields.setdefault(name.strip().lower(), value)
+        if first is not value and first != value:
             raise ValueError(f"it has two values for {name!r}")
     return fields
 
@@ -77,13 +81,17 @@ def _as_text(name: str, value: object) -> str:
     return f"{value:f}" if type(value) is Decimal else str(value).strip()
 
 
-def _as_question(record: object) -> Question:
+def _as_question(record: object, source: str) -> Question:
     if not isinstance(record, dict):
         raise ValueError(f"a question must be a JSON object, got {record!r:.60}")
-    text = _as_text('"question"', record.get("question"))
-    choices, labels = record.get("choices"), None
+    question, choices, labels = record.get("question"), record.get("choices"), None
+    if isinstance(question, dict) and "stem" in question:
+        question, choices = question["stem"], question.get("choices", choices)
+    text = _as_text('"question"', question)
     if isinstance(choices, dict) and "text" in choices:
         choices, labels = choices["text"], choices.get("label")
+    elif isinstance(choices, list) and all(isinstance(x, dict) and "label" in x for x in choices):
+        choices, labels = [x.get("text") for x in choices], [x["label"] for x in choices]
     if not isinstance(choices, list) or len(choices) < 2:
         raise ValueError(f'"choices" must be a list of two or more, got {choices!r:.60}')
     if labels is not None and (not isinstance(labels, list) or len(labels) != len(choices)):
@@ -94,7 +102,7 @@ def _as_question(record: object) -> Question:
     answer = _find_answer(record.get("answer", record.get("answerkey")), texts, labels)
     subject = record.get("subject")
     subject = "" if subject in (None, "") else _as_text('"subject"', subject)
-    return Question(text, texts, answer, subject)
+    return Question(text, texts, answer, subject, source)
 
 
 def _find_answer(given: Any, choices: tuple[str, ...], labels: list[Any] | None) -> int:

@@ -1,6 +1,7 @@
 """The questions study: its reader, its prompts, and every stage on a tiny model."""
 
 import json
+from dataclasses import replace
 
 import fastexit as fx
 import pytest
@@ -18,6 +19,8 @@ EXPECTED = [
 LINES = [json.dumps(one, ensure_ascii=False) for one in (FIRST, SECOND)]
 CLEAN = "\n".join(LINES)
 LABELLED = {"choices": {"text": FIRST["choices"], "label": ["1", "2", "3"]}, "answerKey": "2"}
+OPTIONS = [{"text": x, "label": label} for x, label in zip(FIRST["choices"], "ABC", strict=True)]
+NESTED = {"id": "7", "question": {"stem": FIRST["question"], "choices": OPTIONS}, "answerKey": "B"}
 
 
 @pytest.mark.parametrize(
@@ -32,8 +35,9 @@ LABELLED = {"choices": {"text": FIRST["choices"], "label": ["1", "2", "3"]}, "an
         CLEAN.replace('"answer": 1', '"Answer": " b"').encode(),
         CLEAN.replace('"4", "1.50"', "4, 1.50").replace(": 0", ": 0.0").encode(),
         f"{json.dumps({'question': FIRST['question'], **LABELLED})}\n{LINES[1]}".encode(),
+        f"{json.dumps(NESTED)}\n{LINES[1]}".encode(),
     ],
-    ids=["clean", "windows", "mac", "utf-16", "joined", "list", "letter", "numbers", "arc"],
+    ids=["clean", "dos", "mac", "utf-16", "joined", "list", "letter", "numbers", "arc", "nested"],
 )
 def test_files_as_people_save_them(tmp_path, content):
     (path := tmp_path / "questions.jsonl").write_bytes(content)
@@ -62,7 +66,7 @@ def test_a_fault_names_its_line(tmp_path, line, message):
 
 
 def test_the_letter_form():
-    asked, solved = EXPECTED[1], [EXPECTED[1]._replace(text=f"{k}?", answer=1) for k in range(6)]
+    asked, solved = EXPECTED[1], [replace(EXPECTED[1], text=f"{k}?", answer=1) for k in range(6)]
     prompt, choices = letters(asked, [*EXPECTED, *solved])
     parts = prompt.split("\n\n")
     assert parts[0].endswith("about plain logic.") and choices == [" A", " B"]
@@ -157,3 +161,24 @@ def test_some_stages_refuse_the_files_of_other_settings(tmp_path):
     claim("--stages", "time", "--timed", "3")
     with pytest.raises(ValueError, match="another seed"):
         claim("--stages", "test", "--seed", "1")
+
+
+@pytest.mark.parametrize(
+    "model, options, message",
+    [
+        ("plain", "", "is a llama model, which does not loop: choose the layers"),
+        (TINY, "--loop 0 1", "already a looped model: leave out --loop"),
+        ("plain", "--loop 1 3", "LAST <= 2, since the model has 3 layers, got 1 3"),
+        ("plain", "--loop 2 1", "needs 0 <= FIRST <= LAST"),
+        ("plain", "--loop 1 1 --stages test", "test needs the results of record and choose"),
+        ("plain", "--loop 1 1 --train 8 --stages record", "record needs the results of finetune"),
+        ("plain", "--loop 1 1", "questions.jsonl, line 61: the prompt and the longest choice have"),
+    ],
+)
+def test_a_mistake_is_named_before_any_stage_runs(study, tmp_path, capsys, model, options, message):
+    with (path := tmp_path / "questions.jsonl").open("a") as file:
+        file.write("\n" + json.dumps(SECOND | {"question": "1 " * 3000}))
+    given = [str(tmp_path / model), str(path), "--output", str(tmp_path / "run")]
+    with pytest.raises(SystemExit, match="2"):
+        study.main([*given, *options.split()])
+    assert message in capsys.readouterr().err and not (tmp_path / "run").exists()
