@@ -1,4 +1,4 @@
-"""Checks of what an engine and its requests are given."""
+"""Argument checks for the engine, its requests and `generate`."""
 
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any, cast
@@ -68,18 +68,19 @@ def refuse_keywords(unknown: Mapping[str, object]) -> None:
 def decoding_loop(
     model: Model, policy: object, cache_rule: CacheRule | None, max_rounds: int | None
 ) -> Loop:
-    """Without the rounds that no exit can reach, since nothing would read them."""
+    """The loop that decoding runs. It leaves out rounds after the policy's deepest exit."""
     if not hasattr(model, "run_round"):
         raise TypeError(f"model must be a fastexit.LoopedModel, got a {type(model).__name__}")
     loop = resolve_loop(model, policy, cache_rule, max_rounds)
     if (chosen := loop.policy or model.default_policy) is None:
         return loop
-    if max_rounds is None:  # With it, the checkpoint's exit is cut to the depth that was asked for.
+    # With max_rounds, a default policy that is deeper is cut to it and not refused.
+    if max_rounds is None:
         loop = resolve_loop(model, chosen, cache_rule, None)
         chosen = cast(Policy, loop.policy)
     fewest, most = (1, loop.rounds) if chosen.has_own_decide else chosen.depths
     for rule in sorted(chosen.calibrated_under & RULES.keys() - {loop.rule.name}):
-        # Where no token exits before another, the rules that store every round agree.
+        # At a fixed depth, all the rules that store every round give the same result.
         if fewest < most or RULES[rule].stores_every_round != loop.rule.stores_every_round:
             raise ValueError(
                 f"{chosen!r} was calibrated under the cache rule {rule!r}, and its limit does not "
@@ -98,9 +99,9 @@ def check_switches(**switches: object) -> None:
 
 def _as_tokens(name: str, model: Model, given: Iterable[object]) -> list[int]:
     tokens, size = [as_int(f"each of {name}", token) for token in given], model.vocab_size
-    for place, token in enumerate(tokens):
+    for position, token in enumerate(tokens):
         if not 0 <= token < size:
-            raise ValueError(f"{name} must be in [0, {size}), got {token} at [{place}]")
+            raise ValueError(f"{name} must be in [0, {size}), got {token} at [{position}]")
     return tokens
 
 
@@ -122,7 +123,7 @@ def as_prompt(model: Model, ids: object, new: int) -> list[int]:
 
 
 def as_end_tokens(model: Model, given: Any) -> list[int]:
-    if given is None:  # A checkpoint may name a token that its head lacks, which then never comes.
+    if given is None:  # Unchecked, since a checkpoint may name a token outside its vocabulary.
         own = model.eos_token_id
         return list(own) if isinstance(own, Iterable) else [] if own is None else [own]
     given = given.tolist() if isinstance(given, Tensor) else given
@@ -143,7 +144,7 @@ def as_seed(seed: int | None) -> int:
 
 
 def as_callables(name: str, given: object) -> list[Callable[..., Any]]:
-    """transformers' lists of processors and criteria are callable too, and are taken as lists."""
+    """One callable or several. transformers' callable lists are unpacked like any list."""
     listed: list[Any] = (
         [] if given is None else list(given) if isinstance(given, Iterable) else [given]
     )

@@ -12,25 +12,26 @@ from fastexit.engine.sampling import NO_TOKEN, Sampling, log_probabilities, nois
 from fastexit.looped.cache import LONG_RUN
 from fastexit.policies.base import Policy
 
-# Fewer than a long run, whose mask would not hide a draft's NaN from the tokens before it.
+# Below LONG_RUN, where attention uses a mask that would let a draft's NaN reach earlier tokens.
 MOST_DRAFTS = LONG_RUN - 2
 
 
 class Request:
     """What `Engine.add` returns. Its lists hold the new tokens, each once it is final.
 
-    It may keep its keys and values in the cache for `reuse=`, until nothing refers to it.
+    A finished request keeps its keys and values for `reuse=` until nothing refers to it, the
+    weights change, or newer requests take more than the engine's `max_reuse_bytes`.
     """
 
     tokens: list[int]
-    """They end with the end of text, if one came."""
+    """The end token is included, if one came."""
     index: list[int]
     """The zero-based round whose readout chose each token."""
     logprobs: list[float]
-    """The model's own for each token, before temperature, cuts and processors."""
+    """Each token's log-probability at its exit, before temperature, top-k, top-p and processors."""
     done: bool
     error: Exception | None
-    """Why it ended, if it failed: NaN logits, or what the model or a callable raised on it."""
+    """Why it failed: NaN logits, or an exception from the model, a processor or a criterion."""
 
     def __init__(self, owner: object, model_seed: int) -> None:
         self.tokens, self.index, self.logprobs = [], [], []
@@ -39,7 +40,7 @@ class Request:
         self._prefix = -1
 
     def cancel(self) -> None:
-        """Ends it with the tokens that it has. Its place is free from the next pass on."""
+        """Ends the request with the tokens that it has, and frees its slot at the next pass."""
         self.done = True
 
     def __repr__(self) -> str:
@@ -49,28 +50,28 @@ class Request:
 
 @dataclass(eq=False, slots=True)
 class Token:
-    """One position of a sequence, from its prelude until nothing is left to do for it."""
+    """One position of a sequence, from its prelude until its rounds are run and it is final."""
 
     sequence: "Sequence"
     position: int
     chooses: bool
-    """Its readout chooses the next token, so it is not inside the prompt."""
+    """Whether its logits choose the next token. Of a prompt's tokens, only the last one's do."""
     is_open: bool
-    """Its exit is still to be decided."""
+    """Whether it has yet to exit."""
     least_rounds: int
-    """It runs so many even after its exit, for the tokens that read its keys and values."""
+    """The rounds that it runs even if it exits sooner, since later tokens read their keys."""
     round: int = 0
-    """The one that it runs next, or is running."""
+    """The index of the round that it is running, or runs next."""
     runs: bool = True
     row: int = -1
-    """In the last pass's state."""
+    """Its row in the state of the last pass."""
     index: int = -1
     choice: int = NO_TOKEN
     logprob: float = 0.0
     logits: Tensor | None = None
-    """Those of its exit, kept for a processor or a criterion."""
+    """The logits at its exit, kept only for a processor or a criterion."""
     drafts: list[tuple[int, int]] = field(default_factory=list)
-    """Each earlier choice, after how many rounds it was made."""
+    """(rounds run, token id) for each draft that it made before its exit."""
     _key: tuple[int, int] = (0, 0)
 
     def noise_key(self) -> tuple[int, int]:
@@ -86,31 +87,34 @@ class Token:
 
 @dataclass(eq=False, kw_only=True)
 class Sequence:
+    """The scheduler's state for one request."""
+
     request: Request
     ids: list[int]
     """The prompt, the final tokens, and then the drafts."""
     prompt: int
+    """The length of the prompt."""
     limit: int
     """The most tokens that it may have, with the prompt."""
     sampling: Sampling
     seed: int
     model_seed: int
-    """That of `ctx.rand`. A second turn may inherit it, since the cache depends on it."""
+    """The seed of `ctx.rand`. The cache depends on it, so `reuse=` may pass it on."""
     end_tokens: list[int]
     processors: list[Callable[..., Any]]
     criteria: list[Callable[..., Any]]
     reused: Request | None
     place: int = -1
-    """Its number in the cache."""
+    """Its slot in the KV cache."""
     weights: object = None
-    """Stands for the model as it was when this sequence joined."""
+    """Identifies the model's weights at the time when this sequence joined."""
     started: int = 0
     """How many positions have begun."""
     tokens: list[Token] = field(default_factory=list)
     copies: Copies = field(default_factory=Copies)
     policy: Policy | None = None
     first_memory: list[Tensor] = field(default_factory=list)
-    """What the policy starts from at each position. A token that starts again draws the same."""
+    """The policy's initial memory by position, so that a rolled-back token samples alike again."""
 
     @property
     def final(self) -> int:
@@ -119,7 +123,7 @@ class Sequence:
 
     @property
     def complete(self) -> int:
-        """How many positions are final, and have stored all that they will."""
+        """How many positions are final and have all their keys and values in the cache."""
         return min(self.tokens[0].position if self.tokens else self.started, self.final)
 
     @property
@@ -127,7 +131,7 @@ class Sequence:
         return MOST_DRAFTS - (self.started - self.final)
 
     def can_start(self, position: int) -> bool:
-        """Nothing reads what follows the last token or an end of text."""
+        """The last token and an end token never run, since nothing would use their logits."""
         return position < min(len(self.ids), self.limit - 1) and (
             position < self.prompt or self.ids[position] not in self.end_tokens
         )

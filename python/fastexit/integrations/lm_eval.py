@@ -22,7 +22,7 @@ from fastexit.models.base import LoopedModel
 from fastexit.models.choices import score_continuations
 
 _DEFAULT_LENGTH, _DEFAULT_NEW_TOKENS = 2048, 256  # Those of the harness's own HFLM.
-# Settings that change nothing. The last two are how transformers and vLLM say "no cut".
+# Settings that change nothing. The last two are how transformers and vLLM turn top-k off.
 _NEUTRAL = ("num_beams", 1), ("repetition_penalty", 1), ("top_k", 0), ("top_k", -1)
 _SAMPLING = ("temperature", "top_k", "top_p")
 
@@ -31,6 +31,7 @@ class LoopedLM(TemplateLM):  # type: ignore[misc]
     """Pass it as `model=` to `lm_eval.simple_evaluate`.
 
     Each token is scored at the round where `generate` would exit, under the model's cache rule.
+    Generation takes a task's `temperature`, `top_k` and `top_p`, and refuses other settings.
 
     Args:
         model: Or a peft model that wraps one. It is put in eval mode.
@@ -38,7 +39,7 @@ class LoopedLM(TemplateLM):  # type: ignore[misc]
         policy: Chooses each token's round. Default: the checkpoint's exit, or the last round.
         max_rounds: The depth. Default: the model's rounds.
         max_length: Longer texts lose their start. Default: the model's `max_positions`.
-        max_sequences: So many texts are generated at once.
+        max_sequences: How many texts are generated at once.
     """
 
     def __init__(
@@ -131,7 +132,7 @@ class LoopedLM(TemplateLM):  # type: ignore[misc]
         try:
             with tqdm(None, "generating", len(requests), disable=disable_tqdm or None) as bar:
                 while waiting or running:
-                    # A request holds its cache for as long as it is kept, so only a few are.
+                    # A finished request holds its cache while we refer to it, so add few at once.
                     while waiting and len(running) < self._max_sequences:
                         number, instance = waiting.pop()
                         request, until = self._add(*instance.args)
@@ -156,20 +157,20 @@ class LoopedLM(TemplateLM):  # type: ignore[misc]
         options = dict(normalize_gen_kwargs(settings, _DEFAULT_NEW_TOKENS))
         until = handle_stop_sequences(options.pop("until"), self.tokenizer.eos_token)
         new = options.pop("max_gen_toks")
-        options.pop("do_sample")  # The temperature now says it.
+        options.pop("do_sample")  # The harness has set the temperature to match.
         options = {k: x for k, x in options.items() if x is not None and (k, x) not in _NEUTRAL}
         if unknown := sorted(options.keys() - _SAMPLING):
             raise ValueError(f"LoopedLM does not support the generation setting {unknown[0]!r}")
         if new >= self.max_length:
             raise ValueError(f"max_gen_toks must be below max_length, {self.max_length}, got {new}")
-        if not options.get("temperature"):  # Greedy decoding, which no cut changes.
+        if not options.get("temperature"):  # top_k and top_p do not change greedy decoding.
             options = {}
         ids = (self.tok_encode(context) or [self.prefix_token_id])[new - self.max_length :]
         criterion = self._stops_at([text for text in until if text], len(ids))
         return self._engine.add(ids, new, stopping_criteria=criterion, **options), until
 
     def _stops_at(self, until: list[str], prompt: int) -> Callable[[Tensor, Tensor], bool]:
-        # A token has at least a byte, and the first of a piece may decode without its space.
+        # Enough tokens to hold a stop string: each has a byte, but the first may lose its space.
         latest = max((len(text.encode()) for text in until), default=0) + 2
 
         def has_stopped(ids: Tensor, _: Tensor) -> bool:

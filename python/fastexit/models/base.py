@@ -43,7 +43,7 @@ class LoopedModel(TrainerSupport):
     """A language model that runs a prelude, the same round several times, and a coda.
 
     A subclass sets `lm_head`, and writes `run_prelude` and `run_round`. It may add `run_coda` and
-    `exit_signals`. They work on packed tokens, [tokens, ...], which meet only in `ctx.attend`.
+    `exit_signals`. They get packed tokens, [tokens, ...], which may interact only in `ctx.attend`.
 
     >>> from torch import nn
     >>> class Mine(LoopedModel):
@@ -100,7 +100,7 @@ class LoopedModel(TrainerSupport):
         raise NotImplementedError(f"{type(self).__name__} must define run_round(self, state, ctx)")
 
     def run_coda(self, state: Any, ctx: Context) -> Tensor:
-        """What `lm_head` takes, [tokens, hidden], after any round. Default: the looped tensor."""
+        """The input of `lm_head`, [tokens, hidden], after any round. Default: the looped tensor."""
         return tensors_of(state)[0]
 
     def exit_signals(self, state: Any) -> Signals | None:
@@ -114,7 +114,7 @@ class LoopedModel(TrainerSupport):
 
     @property
     def device(self) -> torch.device:
-        """Where it runs, also when accelerate has offloaded its weights."""
+        """The device that it runs on, even if accelerate has offloaded its weights."""
         device = self._device or next(self.parameters()).device
         return self._execution_device() or device if device.type == "meta" else device
 
@@ -132,7 +132,7 @@ class LoopedModel(TrainerSupport):
 
     @property
     def vocab_size(self) -> int:
-        """How many ids it takes. Default: the `out_features` of `lm_head`, or of its last layer."""
+        """The number of token ids. Default: `out_features` of `lm_head`, or of its last layer."""
         if self._vocab_size is not None:
             return self._vocab_size
         for module in (self.lm_head, *reversed(list(self.lm_head.modules()))):
@@ -152,7 +152,7 @@ class LoopedModel(TrainerSupport):
         """Runs each round, or each layer, again in the backward pass, to keep fewer activations.
 
         The keywords are those of `torch.utils.checkpoint.checkpoint`. `use_reentrant` has no
-        effect, since that kind cannot give the gradients of every cache rule.
+        effect, because reentrant checkpointing loses gradients under some cache rules.
         """
         options = dict(gradient_checkpointing_kwargs or {})
         options.pop("use_reentrant", None)
@@ -207,7 +207,7 @@ class LoopedModel(TrainerSupport):
         """
         check_library_inputs(library_inputs, position_ids)
         loop = resolve_loop(self, policy, cache_rule, max_rounds)
-        # A graph's shapes cannot follow the data, so it masks what is otherwise left out.
+        # A compiled graph has fixed shapes, so it computes padding and masks it afterwards.
         is_traced = torch.compiler.is_compiling()
         tokens, ids = self._pack(input_ids, attention_mask, position_ids is None, is_traced)
         documents, targets = Documents(tokens, position_ids, self.max_positions), None
@@ -226,7 +226,7 @@ class LoopedModel(TrainerSupport):
         return unpacked(found, tokens)
 
     def trajectory(self, *arguments: Any, **options: Any) -> Trajectory:
-        """Calls the model."""
+        """The same as calling the model."""
         result: Trajectory = self(*arguments, **options)
         return result
 
@@ -340,9 +340,8 @@ class LoopedModel(TrainerSupport):
             raise TypeError(f"streamer must have put and end, got a {type(streamer).__name__}")
         with ExitStack() as cleanup:
             if streamer is not None:
-                cleanup.callback(streamer.end)  # After an error too: another thread may be waiting.
+                cleanup.callback(streamer.end)  # Even after an error, for a waiting thread.
             refuse_keywords(unsupported)
-            resolve_loop(self, policy, cache_rule, max_rounds)
             tokens, ids = self._pack(input_ids, attention_mask, False)
             batch, width = tokens.shape
             if not width or (tokens.mask is not None and not tokens.mask[:, -1].all()):
@@ -416,5 +415,5 @@ class LoopedModel(TrainerSupport):
 
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Any:
         vars(self).pop("_runner", None)
-        self._device = self._dtype = None  # From here on they follow the weights.
+        self._device = self._dtype = None  # After a move or a cast, both are read from the weights.
         return super()._apply(fn, recurse)  # type: ignore[no-untyped-call]

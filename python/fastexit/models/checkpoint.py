@@ -1,8 +1,8 @@
 """Checkpoint folders: JSON settings beside one safetensors file, or several and their index.
 
-A save writes its files into `DRAFTS`. Removing the old config.json then makes them the checkpoint,
-and they move out, config.json last. So a config.json that is there always describes the weights
-beside it, for other programs too, and a folder without one is read through its drafts.
+A save is atomic. It writes its files into the `STAGING` subfolder, commits by removing the old
+config.json, and then moves the files out, config.json last. So a config.json always describes the
+weights beside it, for other programs too. A folder without one is read from `STAGING` first.
 """
 
 import json
@@ -31,8 +31,8 @@ from fastexit.models.weights import some, unwrapped
 CONFIG, GENERATION = "config.json", "generation_config.json"
 WEIGHTS, INDEX = "model.safetensors", "model.safetensors.index.json"
 SHARD = re.compile(r"model-\d+-of-\d+\.safetensors")
-DRAFTS, LOCK = "unfinished-save", ".save.lock"
-# transformers' Trainer writes only tensors, so there the settings are the bytes of this one.
+STAGING, LOCK = "unfinished-save", ".save.lock"
+# transformers' Trainer writes only tensors, so its settings are JSON in a tensor of this name.
 EMBEDDED = "fastexit_settings"
 MAX_JSON_BYTES = 1 << 24
 HUB_ID = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?")
@@ -54,13 +54,13 @@ def find_folder(source: AnyPath, revision: str | None, *, with_weights: bool) ->
 
 
 def _is_committed(folder: Path) -> bool:
-    """Whether a save was stopped after its drafts had become the checkpoint."""
-    return (folder / DRAFTS / CONFIG).exists() and not (folder / CONFIG).exists()
+    """Whether a save committed, but was stopped before it had moved all its files out."""
+    return (folder / STAGING / CONFIG).exists() and not (folder / CONFIG).exists()
 
 
 def _locate(folder: Path, name: str) -> Path:
-    draft = folder / DRAFTS / name
-    return draft if draft.exists() and _is_committed(folder) else folder / name
+    staged = folder / STAGING / name
+    return staged if staged.exists() and _is_committed(folder) else folder / name
 
 
 def _parse(content: bytes, path: Path) -> dict[str, Any]:
@@ -80,7 +80,7 @@ def _read_object(path: Path) -> dict[str, Any]:
 
 
 @contextmanager
-def naming(path: Path) -> Iterator[None]:
+def errors_naming(path: Path) -> Iterator[None]:
     try:
         yield
     except (TypeError, ValueError, OverflowError, RecursionError) as error:
@@ -125,7 +125,7 @@ def _read_weights(folder: Path) -> dict[str, Tensor]:
 
 
 def _reconcile(folder: Path, files: Settings, embedded: Tensor) -> Settings:
-    """A file beside Trainer's weights is either left from an earlier model, or a later edit."""
+    """Trainer's settings, unless a JSON file is newer than the weights and so a user's edit."""
     source = _weight_files(folder)[0]
     if embedded.dtype != torch.uint8 or embedded.numel() > MAX_JSON_BYTES:
         raise ValueError(f"{EMBEDDED} in {source} must be at most {MAX_JSON_BYTES} bytes of JSON")
@@ -171,51 +171,51 @@ def _old_shards(folder: Path) -> list[Path]:
     return [path for path in folder.iterdir() if path.name == INDEX or SHARD.fullmatch(path.name)]
 
 
-def _settle(folder: Path) -> None:
-    """Completes the last save if its drafts are the checkpoint, and otherwise undoes it."""
-    drafts = folder / DRAFTS
+def _finish_or_undo(folder: Path) -> None:
+    """Finishes the last save if it committed, and otherwise removes its files."""
+    staging = folder / STAGING
     if _is_committed(folder):
         for name in (WEIGHTS, GENERATION):
-            if (drafts / name).exists():
-                (drafts / name).replace(folder / name)
+            if (staging / name).exists():
+                (staging / name).replace(folder / name)
         for path in _old_shards(folder):
             path.unlink()
-        (drafts / CONFIG).replace(folder / CONFIG)
-    remove_drafts(drafts)
+        (staging / CONFIG).replace(folder / CONFIG)
+    remove_drafts(staging)
 
 
-def _holds(path: Path, content: bytes) -> bool:
+def _has_content(path: Path, content: bytes) -> bool:
     is_plain = path.is_file() and not path.is_symlink()
     return is_plain and path.stat().st_size == len(content) and path.read_bytes() == content
 
 
 def _save(folder: Path, settings: Settings, weights: Mapping[str, Tensor]) -> None:
-    drafts = folder / DRAFTS
-    if (folder / GENERATION).exists():  # The last model's would end this one's texts.
+    staging = folder / STAGING
+    if (folder / GENERATION).exists():  # Or the old model's end tokens would apply to this one.
         settings = {GENERATION: {}} | settings
     contents = {name: to_text(content).encode() for name, content in settings.items()}
-    drafts.mkdir()
-    with drafting(drafts / WEIGHTS, folder / WEIGHTS) as draft:
+    staging.mkdir()
+    with drafting(staging / WEIGHTS, folder / WEIGHTS) as draft:
         write_tensors(draft, weights, {"format": "pt"})
-    if not _old_shards(folder) and all(_holds(folder / x, contents[x]) for x in contents):
-        # So that one rank can read the model that all of them are saving.
-        (drafts / WEIGHTS).replace(folder / WEIGHTS)
+    if not _old_shards(folder) and all(_has_content(folder / x, contents[x]) for x in contents):
+        # Only the weights changed. config.json stays, so one rank can load while others save.
+        (staging / WEIGHTS).replace(folder / WEIGHTS)
         return
     for name in sorted(contents, key=CONFIG.__eq__):
-        with drafting(drafts / "part", folder / name) as draft:
+        with drafting(staging / "part", folder / name) as draft:
             draft.write_bytes(contents[name])
-        draft.replace(drafts / name)
+        draft.replace(staging / name)
     (folder / CONFIG).unlink(missing_ok=True)
 
 
 def write(folder: Path, settings: Settings, weights: Mapping[str, Tensor]) -> None:
-    """Links are replaced, since those in the hub's cache lead to files that other models share."""
+    """Replaces symlinks and never writes through them: the hub's cache shares their targets."""
     folder.mkdir(parents=True, exist_ok=True)
     for path in (folder / CONFIG, folder / GENERATION, folder / WEIGHTS, *_old_shards(folder)):
         check_target(path, path)
     with reported_as(folder), locked(folder / LOCK):
-        _settle(folder)
+        _finish_or_undo(folder)
         try:
             _save(folder, settings, weights)
         finally:
-            _settle(folder)
+            _finish_or_undo(folder)

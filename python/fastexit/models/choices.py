@@ -1,4 +1,4 @@
-"""Multiple-choice questions. A prompt is read once for all its choices, and for all rounds."""
+"""Multiple-choice questions. A prompt runs once for all its choices, and for all rounds."""
 
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
@@ -29,7 +29,7 @@ from fastexit.ops.sharding import is_dtensor
 
 BATCH_TOKENS = 2048
 """The most tokens that a batch holds beyond those of its first question."""
-_REMEDY = "In float16, try bfloat16 or float32"
+_NAN_ADVICE = "In float16, try bfloat16 or float32"
 
 Prompts = Sequence[Sequence[int]]
 Choices = Sequence[Sequence[Sequence[int]]]
@@ -54,7 +54,7 @@ def _as_list(name: str, values: Any) -> list[Any]:
     return list(values)
 
 
-def _as_number(name: str, value: Any, limit: int) -> int:
+def _as_int_below(name: str, value: Any, limit: int) -> int:
     try:
         number = as_index(value)
     except TypeError:
@@ -68,7 +68,7 @@ def _as_ids(name: str, ids: Any, vocabulary: int) -> list[int]:
     if not (ids := _as_list(f"{name}, as token ids,", ids)):
         raise ValueError(f"{name} is empty, and must have at least one token")
     each = f"each token of {name}"
-    return [_as_number(each, token, vocabulary) for token in ids]
+    return [_as_int_below(each, token, vocabulary) for token in ids]
 
 
 def _one_for_each(name: str, values: Any, count: int) -> list[Any]:
@@ -103,7 +103,7 @@ def _as_questions(model: Model, prompts: Prompts, choices: Choices) -> list[Ques
 def _in_batches(
     questions: Sequence[Question], max_tokens: int, label: str, progress: bool
 ) -> Iterator[list[int]]:
-    """The questions' numbers, sorted by prompt so that equal few-shot examples are read once."""
+    """Batches of question indices, sorted by prompt so that shared few-shot examples run once."""
     from tqdm.auto import tqdm
 
     order = sorted(range(len(questions)), key=questions.__getitem__)
@@ -126,7 +126,7 @@ def _in_batches(
 
 @contextmanager
 def _scoring(model: Any) -> Iterator[None]:
-    """Without gradients or dropout."""
+    """Turns off gradients and dropout, and refuses sharded weights."""
     if any(map(is_dtensor, model.parameters())):
         raise TypeError(
             "questions cannot be scored with sharded weights: save the model, and load it whole"
@@ -151,8 +151,8 @@ def _seeded(generator: torch.Generator | None, device: torch.device) -> Iterator
         yield
 
 
-class _Packed:
-    """One batch. A choice's last token is predicted and never read, so it is not in the tree."""
+class _Batch:
+    """Questions as a prefix tree. A choice's last token is only a target, so it is left out."""
 
     def __init__(self, every: Sequence[Question], numbers: list[int], device: torch.device) -> None:
         self.numbers, questions = numbers, [every[number] for number in numbers]
@@ -166,13 +166,15 @@ class _Packed:
             prompt_ends.append(own[0][len(prompt) - 1])
             for column, (choice, path) in enumerate(zip(choices, own, strict=True)):
                 pairs = zip(path[len(prompt) - 1 :], choice, strict=True)
-                scored += [(reader, target, row, column) for reader, target in pairs]
+                scored += [(predictor, target, row, column) for predictor, target in pairs]
         self.prompt_ends = torch.tensor(prompt_ends, device=device)
-        # For each token of each choice: the packed token that predicts it, its id, and whose it is.
-        self.readers, self.targets, self.rows, self.columns = torch.tensor(scored, device=device).T
+        # For each token of each choice: its predictor's index, its id, its question and choice.
+        self.predictors, self.targets, self.rows, self.columns = torch.tensor(
+            scored, device=device
+        ).T
 
     def tokens_of(self, wanted: Tensor) -> Tensor:
-        """The packed tokens, in order, that the questions of this mask read."""
+        """The sorted indices of the tokens that belong to the `wanted` questions."""
         paths = [self._paths[row] for row in wanted.nonzero()[:, 0].tolist()]
         tokens: Tensor = torch.cat(paths).unique()
         return tokens
@@ -182,54 +184,52 @@ def _take(state: State, rows: Tensor) -> State:
     return like_state(state, [x[rows] for x in tensors_of(state)])
 
 
-class _Run:
-    """The rounds of one batch. All tokens of a question leave together, so it changes no other."""
+class _BatchRun:
+    """The rounds of one batch. A question's tokens exit together, so no other is affected."""
 
-    def __init__(self, model: Model, loop: Loop, packed: _Packed) -> None:
-        self._model, self._packed, self._round = model, packed, -1
+    def __init__(self, model: Model, loop: Loop, batch: _Batch) -> None:
+        self._model, self._batch, self._round = model, batch, -1
         self._shares_first = not loop.rule.stores_every_round
-        self._unroll = Unroll(
-            model, packed.tree, loop.rule if self._shares_first else RULES["skip"]
-        )
-        self._state: State = self._unroll.run("prelude", packed.tree.ids)
-        self._tokens = torch.arange(len(packed.tree.ids), device=model.device)
-        self.at_prompt_ends = _take(self._state, packed.prompt_ends)
+        self._unroll = Unroll(model, batch.tree, loop.rule if self._shares_first else RULES["skip"])
+        self._state: State = self._unroll.run("prelude", batch.tree.ids)
+        self._tokens = torch.arange(len(batch.tree.ids), device=model.device)
+        self.at_prompt_ends = _take(self._state, batch.prompt_ends)
 
     def _select(self, wanted: Tensor) -> tuple[Tensor, State, Tensor | None]:
         """The tokens of these questions, their state, and `running` for the unroll."""
-        tokens, state = self._packed.tokens_of(wanted), self._state
+        tokens, state = self._batch.tokens_of(wanted), self._state
         if len(tokens) < len(self._tokens):
             state = _take(state, torch.searchsorted(self._tokens, tokens))
-        return tokens, state, tokens if len(tokens) < len(self._packed.tree.ids) else None
+        return tokens, state, tokens if len(tokens) < len(self._batch.tree.ids) else None
 
     def advance(self, wanted: Tensor) -> None:
-        """Runs one more round of these questions, and drops the others for good."""
+        """Runs one more round of these questions, and drops the others."""
         self._round += 1
         self._tokens, state, running = self._select(wanted)
         self._state = self._unroll.run("round", state, self._round, running)
-        places = torch.searchsorted(self._tokens, self._packed.prompt_ends.where(wanted, 0))
-        self.at_prompt_ends = _take(self._state, places)
+        rows = torch.searchsorted(self._tokens, self._batch.prompt_ends.where(wanted, 0))
+        self.at_prompt_ends = _take(self._state, rows)
 
     @property
     def must_read_out(self) -> bool:
-        """Later rounds of the coda read the keys and values of this one."""
+        """Whether this round's coda must run, because later ones read its keys and values."""
         return self._shares_first and self._round == 0
 
     def scores(self, wanted: Tensor) -> Tensor:
-        """[questions, choices]: summed log-probabilities, and -inf in every other place."""
-        packed, (tokens, state, running) = self._packed, self._select(wanted)
+        """[questions, choices]: summed log-probabilities, or -inf if absent or not `wanted`."""
+        batch, (tokens, state, running) = self._batch, self._select(wanted)
         hidden = self._unroll.run("coda", state, self._round, running)
-        kept = wanted[packed.rows]
-        hidden = hidden[torch.searchsorted(tokens, packed.readers[kept])]
-        losses = read_out(self._model.lm_head, hidden[:, None], packed.targets[kept]).loss
+        kept = wanted[batch.rows]
+        hidden = hidden[torch.searchsorted(tokens, batch.predictors[kept])]
+        losses = read_out(self._model.lm_head, hidden[:, None], batch.targets[kept]).loss
         assert losses is not None
-        cells = packed.rows[kept], packed.columns[kept]
-        scores = losses.new_full(packed.shape, -torch.inf).index_put_(cells, losses.new_zeros(()))
+        cells = batch.rows[kept], batch.columns[kept]
+        scores = losses.new_full(batch.shape, -torch.inf).index_put_(cells, losses.new_zeros(()))
         scores.index_put_(cells, -losses[:, 0], accumulate=True)
         if failed := scores.isnan().any(1).nonzero()[:, 0].tolist():
             raise ValueError(
                 f"the model's logits are NaN at round {self._round + 1} of question "
-                f"{packed.numbers[failed[0]]}. {_REMEDY}"
+                f"{batch.numbers[failed[0]]}. {_NAN_ADVICE}"
             )
         return scores
 
@@ -237,35 +237,38 @@ class _Run:
 def _for_each_batch(
     model: Any,
     questions: Sequence[Question],
-    job: Callable[[_Packed], dict[str, Tensor]],
+    job: Callable[[_Batch], dict[str, Tensor]],
     label: str,
     progress: bool,
     generator: torch.Generator | None = None,
 ) -> dict[str, Tensor]:
-    """Joins what `job` gives for each batch, one row a question, in the order of `questions`."""
+    """Runs `job` on each batch, and returns one row for each question, in the given order."""
     parts, order = [], []
     with _scoring(model):
         # With one activation scale for all rows, other questions would change a score.
         max_tokens = 0 if rows_share_a_scale(model, model.device) else BATCH_TOKENS
         for numbers in _in_batches(questions, max_tokens, label, progress):
             with _seeded(generator, model.device):
-                parts.append(job(_Packed(questions, numbers, model.device)))
+                parts.append(job(_Batch(questions, numbers, model.device)))
             order += numbers
-    places = torch.tensor(order, device=model.device).argsort()
-    with without_autocast(places):
-        return {name: torch.cat([part[name] for part in parts])[places] for name in parts[0]}
+    rows = torch.tensor(order, device=model.device).argsort()
+    with without_autocast(rows):
+        return {name: torch.cat([part[name] for part in parts])[rows] for name in parts[0]}
 
 
-def _record_batch(model: Model, loop: Loop, answers: Tensor, packed: _Packed) -> dict[str, Tensor]:
-    observe, run = Observer(model, None, READOUT_SIGNALS | STATE_SIGNALS), _Run(model, loop, packed)
-    everyone, rounds = torch.ones_like(packed.prompt_ends).bool(), []
+def _record_batch(model: Model, loop: Loop, answers: Tensor, batch: _Batch) -> dict[str, Tensor]:
+    observe, run = (
+        Observer(model, None, READOUT_SIGNALS | STATE_SIGNALS),
+        _BatchRun(model, loop, batch),
+    )
+    every_question, rounds = torch.ones_like(batch.prompt_ends).bool(), []
     scores: Tensor | None = None
     for round_index in range(loop.rounds):
         previous, earlier = tensors_of(run.at_prompt_ends)[0], scores
-        run.advance(everyone)
-        scores = run.scores(everyone)
+        run.advance(every_question)
+        scores = run.scores(every_question)
         signals = observe(run.at_prompt_ends, previous, scores, earlier, round_index == 0)
-        loss = cross_entropy(scores, answers[packed.numbers], reduction="none")
+        loss = cross_entropy(scores, answers[batch.numbers], reduction="none")
         rounds.append(present(signals) | {"loss": loss})
     with without_autocast(answers):
         return {name: torch.stack([x[name] for x in rounds], 1) for name in rounds[0]}
@@ -283,7 +286,7 @@ def record_choices(
     questions = _as_questions(model, prompts, choices)
     counts = [len(own) for _, own in questions]
     answers = [
-        _as_number(f"the answer of question {number}", answer, counts[number])
+        _as_int_below(f"the answer of question {number}", answer, counts[number])
         for number, answer in enumerate(_one_for_each("answers", answers, len(questions)))
     ]
     right, sizes = torch.tensor([answers, counts], device=model.device)
@@ -293,9 +296,9 @@ def record_choices(
     return Recording(Signals(**found), correct, loss=loss, choices=sizes)
 
 
-def _choose_batch(model: Model, loop: Loop, packed: _Packed) -> dict[str, Tensor]:
-    policy, run, observe = loop.policy, _Run(model, loop, packed), Observer(model, loop.policy)
-    answer, index = torch.zeros_like(packed.prompt_ends), torch.zeros_like(packed.prompt_ends)
+def _choose_batch(model: Model, loop: Loop, batch: _Batch) -> dict[str, Tensor]:
+    policy, run, observe = loop.policy, _BatchRun(model, loop, batch), Observer(model, loop.policy)
+    answer, index = torch.zeros_like(batch.prompt_ends), torch.zeros_like(batch.prompt_ends)
     memory = None if policy is None else policy.start(len(index), index.device)
     waiting, scores = torch.ones_like(index).bool(), None
     for round_index in range(loop.rounds):
@@ -335,14 +338,14 @@ def choose(
     return Chosen(**found)
 
 
-def _continue_batch(model: Model, loop: Loop, packed: _Packed) -> dict[str, Tensor]:
-    unrolling = Unrolling(model, loop, packed.tree, None, False)
-    run, _ = unrolling.run(packed.tree.ids, only_loss=True)
-    hidden = run.states[packed.readers, run.index[packed.readers]]
-    read = read_out(model.lm_head, hidden[:, None], packed.targets)
+def _continue_batch(model: Model, loop: Loop, batch: _Batch) -> dict[str, Tensor]:
+    unrolling = Unrolling(model, loop, batch.tree, None, False)
+    run, _ = unrolling.run(batch.tree.ids, only_loss=True)
+    hidden = run.states[batch.predictors, run.index[batch.predictors]]
+    read = read_out(model.lm_head, hidden[:, None], batch.targets)
     assert read.loss is not None and read.signals.answer is not None
-    found = {"scores": -read.loss[:, 0], "misses": read.signals.answer[:, 0] != packed.targets}
-    sums, cells = read.loss.new_zeros(packed.shape), (packed.rows, packed.columns)
+    found = {"scores": -read.loss[:, 0], "misses": read.signals.answer[:, 0] != batch.targets}
+    sums, cells = read.loss.new_zeros(batch.shape), (batch.rows, batch.columns)
     with without_autocast(sums):
         return {k: sums.index_put(cells, x.to(sums), accumulate=True) for k, x in found.items()}
 
@@ -363,5 +366,5 @@ def score_continuations(
     found = _for_each_batch(model, questions, job, "scoring", progress)
     scores, is_greedy = found["scores"][:, 0], found["misses"][:, 0] == 0
     if failed := scores.isnan().nonzero()[:, 0].tolist():
-        raise ValueError(f"the model's logits are NaN in request {failed[0]}. {_REMEDY}")
+        raise ValueError(f"the model's logits are NaN in request {failed[0]}. {_NAN_ADVICE}")
     return list(zip(scores.tolist(), is_greedy.tolist(), strict=True))

@@ -1,4 +1,4 @@
-"""How a checkpoint spells the defaults of its model: end of text, exit, cache rule, objective."""
+"""The keys under which a checkpoint stores end tokens, exit policy, cache rule and objective."""
 
 import json
 from collections.abc import Mapping, Sequence
@@ -23,7 +23,7 @@ def end_tokens(given: object) -> list[int]:
 
 
 def exit_policy(settings: Mapping[str, Any], config: Config) -> Policy | None:
-    """As Ouro's code reads them: the step is an index, and wins if there is such a round."""
+    """Reads the exit as Ouro's code does: a step is zero-based, and overrides a threshold."""
     step, threshold = settings.get(STEP), settings.get(THRESHOLD)
     if step is not None and 0 <= as_int(STEP, step) < config.rounds:
         return FixedDepth(step + 1)
@@ -47,7 +47,7 @@ def read_policy(saved: object) -> Policy:
 
 
 def write_policy(settings: dict[str, Any], policy: Policy | None, config: Config) -> None:
-    """In Ouro's keys where they can say it, so that other programs follow it too."""
+    """Uses Ouro's keys if they can express the policy, so that other programs follow it too."""
     if exit_policy(settings, config) == policy:
         return
     for key in (STEP, THRESHOLD):

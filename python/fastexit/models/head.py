@@ -44,12 +44,12 @@ def _count_chunks(head: nn.Module, rows: int, hidden: int) -> int:
     # of tokens, and must make the same number of calls.
     if any(hasattr(module, "unshard") for module in head.modules()):
         return _SHARDED_CHUNKS
-    # Each call reads the weight, so a chunk's logits grow with it: to half its size.
+    # Each call reads the whole weight, so a chunk's logits may be half as large as the weight.
     return max(1, -(-rows // max(_LEAST_CHUNK_ROWS, hidden // 2)))
 
 
 def _split(rows: Tensor, chunks: int, filler: int) -> tuple[Tensor, ...]:
-    """Equal chunks, none of them empty: quantized layers refuse that."""
+    """Pads `rows` into equal chunks. None is empty, since quantized layers refuse empty input."""
     size = max(1, -(-len(rows) // chunks))
     extra = (0, 0) * (rows.dim() - 1) + (0, size * chunks - len(rows))
     return torch.split(pad(rows, extra, value=filler), size)
@@ -64,7 +64,7 @@ def _cross_entropy(logits: Tensor, targets: Tensor) -> Tensor:
 def _without_nan(states: Tensor) -> tuple[Tensor, Tensor]:
     """Which rounds ran, and the states with ones in the others.
 
-    NaN would reach the head's gradient, or a scale that rows share. Zeros cannot be normalized.
+    NaN would spoil the head's gradient, or a shared scale. Zeros would give NaN in a cosine head.
     """
     ran = states.isfinite().all(-1)
     return ran, states.where(ran[..., None], 1)

@@ -57,7 +57,7 @@ _FIXED = {
     "test_time_noise": 0,
 }
 # The authors' training recipe, and what other keys imply.
-_IDLE = """
+_NO_EFFECT = """
     activation_checkpoint_impl architecture_class_name effective_expected_depth init_orthogonal
     init_strategy init_values mean_backprop_depth n_layers num_hidden_layers padding_multiple
     rope_parameters rope_scaling sampling_scheme test_time_noise_type
@@ -70,7 +70,7 @@ def _keys(variant: str) -> dict[str, tuple[str, ...]]:
 
 
 def _find_variant(given: Mapping[str, Any], weight_names: Collection[str]) -> Variant:
-    """No setting names it. Without the weights, only the settings' validity is asked."""
+    """Only the weights' names tell. Before they are downloaded, a guess serves to check keys."""
     if not weight_names:
         return "raven_llama" if "rope_theta" in given else "huginn"
     if any(".norm_4." in name for name in weight_names):
@@ -180,7 +180,7 @@ class HuginnConfig(TransformerConfig):
         return cls(**found, variant=variant, other_settings=dict(saved))
 
     def to_dict(self) -> dict[str, Any]:
-        """A carried setting that repeats a field follows that field."""
+        """A kept setting that repeats a field is updated to match."""
         saved = deepcopy(self.other_settings)
         saved["model_type"] = self.model_type
         for name, keys in _keys(self.variant).items():
@@ -201,13 +201,15 @@ class HuginnConfig(TransformerConfig):
 
     def unknown_settings(self) -> list[str]:
         keys = [key for both in (*_KEYS.values(), *_RAVEN_KEYS.values()) for key in both]
-        return settings.unknown(self.other_settings, ["model_type", *keys, *_FIXED, *_IDLE.split()])
+        return settings.unknown(
+            self.other_settings, ["model_type", *keys, *_FIXED, *_NO_EFFECT.split()]
+        )
 
 
 def _rotary(config: HuginnConfig, positions: Tensor, like: Tensor) -> Rotary:
     frequencies = rope_frequencies(config.rope_theta, config.head_dim, like)
     if config.rope_scaling is not None:
-        # Llama 3 slows only the frequencies that made few turns in its original context.
+        # Llama 3 slows only the frequencies with few periods in its original context.
         factor, low, high, length = (config.rope_scaling[key] for key in _LLAMA3)
         kept = ((frequencies * (length / (2 * pi)) - low) / (high - low)).clamp(0, 1)
         frequencies = torch.lerp(frequencies / factor, frequencies, kept)
@@ -240,7 +242,7 @@ class Attention(nn.Module):
         )
         if self.qk_bias is not None:
             query, key = query + self.qk_bias[0], key + self.qk_bias[1]
-        if self.has_adjacent_pairs:  # One reordering of both leaves their products as they are.
+        if self.has_adjacent_pairs:  # Reordering both to half-split keeps their dot products.
             query, key = (torch.unflatten(x, 2, (-1, 2)).mT.flatten(2) for x in (query, key))
         query, key = (positions.rotate(x.to(value.dtype)) for x in (query, key))
         output: Tensor = self.proj(ctx.attend(number, query, key, value).flatten(1))
@@ -298,7 +300,8 @@ class Stack(nn.Module):
 class Huginn(Pretrained):
     """A prelude, a core that refines a random state and sees the prelude's output, and a coda.
 
-    It has no exit gate.
+    It has no exit gate. Its start state is random, so even greedy text depends on the seed, unless
+    `start_std` is 0.
 
     >>> config = HuginnConfig(
     ...     vocab_size=50, hidden_size=16, mlp_size=32, heads=2, rounds=4,
@@ -319,7 +322,7 @@ class Huginn(Pretrained):
         self.lm_head = nn.Linear(config.hidden_size, config.vocab_size, bias=False)
         for name, module in self.named_modules():
             if isinstance(module, (nn.Linear, nn.Embedding)) and not module.weight.is_meta:
-                # The paper's: what writes to the residual stream shrinks with the unrolled depth.
+                # As in the paper, output projections start smaller in a deeper unrolled model.
                 shrink = 2 * config.depth if name.endswith(".proj") else 1
                 nn.init.normal_(module.weight, std=sqrt(0.4 / config.hidden_size / shrink))
         self.tie_weights()

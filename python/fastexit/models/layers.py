@@ -12,7 +12,7 @@ from fastexit.ops import fused
 
 
 class Rotary(NamedTuple):
-    """Half-split rotary positions. Each is [tokens, 1, head_dim]."""
+    """RoPE tables for the half-split layout. Each is [tokens, 1, head_dim]."""
 
     cos: Tensor
     signed_sin: Tensor
@@ -21,7 +21,7 @@ class Rotary(NamedTuple):
     def at(cls, positions: Tensor, frequencies: Tensor, dtype: torch.dtype) -> "Rotary":
         angles = positions[:, None, None] * frequencies
         cos, sin = angles.cos(), angles.sin()
-        # Joined while they are wide: under one half type, autocast's `cat` refuses the other.
+        # Cast after `cat`, since autocast to bfloat16 refuses float16 there, and the reverse.
         return cls(*(torch.cat(halves, -1).to(dtype) for halves in ([cos, cos], [-sin, sin])))
 
     def rotate(self, heads: Tensor) -> Tensor:
@@ -43,10 +43,10 @@ class Attention(nn.Module):
     def __init__(self, config: DecoderConfig) -> None:
         super().__init__()
         self.head_dim = config.head_dim
-        queries, entries = config.heads * config.head_dim, config.kv_heads * config.head_dim
+        queries, keys = config.heads * config.head_dim, config.kv_heads * config.head_dim
         self.q_proj = nn.Linear(config.hidden_size, queries, bias=False)
-        self.k_proj = nn.Linear(config.hidden_size, entries, bias=False)
-        self.v_proj = nn.Linear(config.hidden_size, entries, bias=False)
+        self.k_proj = nn.Linear(config.hidden_size, keys, bias=False)
+        self.v_proj = nn.Linear(config.hidden_size, keys, bias=False)
         self.o_proj = nn.Linear(queries, config.hidden_size, bias=False)
 
     def extra_repr(self) -> str:
@@ -96,7 +96,7 @@ class Layer(nn.Module):
         self.post_attention_layernorm_2 = second(*norm)
 
     def forward(self, hidden: Tensor, positions: Rotary, number: int, ctx: Context) -> Tensor:
-        """`number` is its place in the round. It keeps none, so it can be moved or shared."""
+        """`number` is its index in the round. It is passed in, so layers can be moved or shared."""
         seen = self.self_attn(self.input_layernorm(hidden), positions, number, ctx)
         hidden = hidden + self.input_layernorm_2(seen)
         update = self.mlp(self.post_attention_layernorm(hidden))
@@ -105,7 +105,7 @@ class Layer(nn.Module):
 
 
 class Stack(nn.Module):
-    """Everything but the readout."""
+    """Everything but the head."""
 
     def __init__(self, config: DecoderConfig) -> None:
         super().__init__()

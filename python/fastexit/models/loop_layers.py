@@ -26,7 +26,7 @@ _INEXACT = {
     "final_logit_softcapping": "soft-capping",
     "use_bidirectional_attention": "attention to later tokens",
 }
-# The others change with the length of the sequence, and so would every cached key.
+# Other RoPE types depend on the sequence's length, so cached keys would go stale.
 _FIXED_ROPES = ("default", "linear", "llama3", "yarn")
 # These would have transformers fetch and run code, or round what it computes.
 _NOT_LOADED = ("auto_map", "dtype", "implementation", "quantization_config")
@@ -131,7 +131,7 @@ def _attend(
         raise ValueError(f"loop_layers cannot train with attention_dropout, which is {dropout}")
     ctx, number = looped
     heads = [x[0].transpose(0, 1) for x in (query, key, value)]
-    if not ctx.positions.shape[0]:  # The one token is `_run`'s stand-in.
+    if not ctx.positions.shape[0]:  # The only token is the dummy that `_run` added.
         return heads[0][None] + ctx.attend(number, *(x[:0] for x in heads)).sum(), None
     return ctx.attend(number, *heads, scale=scaling, window=sliding_window)[None], None
 
@@ -143,7 +143,7 @@ def _register_attention() -> None:
 
 
 def _redirected(layer: Any, config: Any) -> nn.Module:
-    """A twin of `layer` with the same submodules and hooks, whose attention goes by `config`."""
+    """A shallow copy of `layer`, with its submodules and hooks, whose attention uses `config`."""
     for module in (layer, layer.self_attn):
         if "forward" in vars(module):
             raise ValueError(
@@ -153,7 +153,7 @@ def _redirected(layer: Any, config: Any) -> nn.Module:
     twin, attention = copy(layer), copy(layer.self_attn)
     attention.config = config
     twin._modules = layer._modules | {"self_attn": attention}
-    twin.gradient_checkpointing = False  # transformers' own would claim each layer's number twice.
+    twin.gradient_checkpointing = False  # It would call ctx.attend twice with one layer number.
     redirected: nn.Module = twin
     return redirected
 
@@ -197,11 +197,11 @@ class LoopedLayers(Pretrained):
         self.train(hf_model.training)
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        _register_attention()  # In another process.
+        _register_attention()  # It may be unpickled in another process.
         super().__setstate__(state)  # type: ignore[no-untyped-call]
 
     def _fill(self, stored: Mapping[str, Tensor]) -> None:
-        """Also the buffers that transformers computes, such as the rotary frequencies."""
+        """Also fills the buffers that transformers computes, such as the RoPE frequencies."""
         from transformers.initialization import no_init_weights
 
         super()._fill(stored)
@@ -216,7 +216,7 @@ class LoopedLayers(Pretrained):
     def _run(self, start: int, stop: int, hidden: Tensor, ctx: Context) -> Tensor:
         layers, tables = list(self.model.layers), {}
         hidden, positions, is_empty = hidden[None], ctx.positions[None], not hidden.shape[0]
-        if is_empty:  # transformers' layers need a token, and a rank without any must keep in step.
+        if is_empty:  # An empty rank must still run its layers for FSDP, and they need a token.
             hidden, positions = functional.pad(hidden, (0, 0, 0, 1)), positions.new_zeros(1, 1)
         for index in range(start, stop):
             if (kind := self._rope_types[index]) not in tables:
@@ -253,7 +253,8 @@ def loop_layers(
     the result computes the same logits.
 
     Args:
-        hf_model: Of an architecture in `ARCHITECTURES`.
+        hf_model: Of an architecture in `ARCHITECTURES`. Soft-capping, RoPE that depends on the
+            length (dynamic, longrope), offloaded layers and attention dropout in training raise.
         layers: Consecutive indices, such as `range(13, 17)`. Those before are the prelude, and
             those after are the coda.
         gate: True adds an untrained exit gate.

@@ -49,7 +49,7 @@ def from_json(saved: object, has_gate: bool) -> dict[str, Any]:
 
 
 def _as_divisor(count: Tensor | float) -> Tensor | float:
-    """A count may be a fraction, once it is averaged over ranks. With 0, the sum is 0 too."""
+    """The count, which is a fraction if averaged over ranks. 0 becomes 1, as the sum is 0 then."""
     name = "num_items_in_batch"
     if not isinstance(count, Tensor):
         if not isinstance(count, (Real, torch.SymInt, torch.SymFloat)):
@@ -89,7 +89,7 @@ def token_loss(
     """The loss, and the cross-entropies [tokens, rounds].
 
     `last` is the index of the last round that each token ran, or None if they all ran every one.
-    The loss is the sum over `count`, or else the mean.
+    The loss is the sum divided by `count`, or the mean if that is None.
     """
     divisor = None if count is None else _as_divisor(count)
     states, gate_logits = packed.states, packed.gate_logits

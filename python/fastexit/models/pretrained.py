@@ -29,13 +29,13 @@ def _embed_settings(model: "Pretrained", state: dict[str, Any], prefix: str, _: 
     if trainer_is_saving():
         try:
             settings = model._describe()
-        except (TypeError, ValueError) as error:  # The run's weights are worth keeping even so.
+        except (TypeError, ValueError) as error:  # Trainer must still save the weights.
             settings = {_FAILURE: {"cause": str(error)}}
         state[prefix + EMBEDDED] = checkpoint.to_tensor(settings)
 
 
 def _weights_of(model: nn.Module) -> dict[str, Tensor]:
-    """Also where a subclass of Trainer calls `save_pretrained` as it saves."""
+    """The state dict without the settings, which it holds while Trainer is saving."""
     return {name: x for name, x in model.state_dict().items() if name != EMBEDDED}
 
 
@@ -43,7 +43,7 @@ def _before_load(model: "Pretrained", state: dict[str, Any], prefix: str, *_: ob
     state.pop(prefix + EMBEDDED, None)
     head, embedding = prefix + weights.READOUT, f"{prefix}{model.embedding_name}.weight"
     if model._is_tied() and head in state and embedding in state:
-        state[embedding] = state[head]  # The last one wins when they are copied, so here too.
+        state[embedding] = state[head]  # As when copying, the head wins under assign=True.
 
 
 class Pretrained(LoopedModel):
@@ -53,7 +53,7 @@ class Pretrained(LoopedModel):
     embedding_name: ClassVar[str]
     """The submodule that embeds tokens."""
     ignored_weights: ClassVar[tuple[str, ...]] = ()
-    """What a checkpoint may store that the model computes for itself."""
+    """Tensors that a checkpoint may store, but the model computes for itself."""
 
     lm_head: Any
     _always_copies_shared = True  # accelerate and users give its state dict to safetensors too.
@@ -80,7 +80,7 @@ class Pretrained(LoopedModel):
 
     @property
     def config(self) -> Any:
-        """One that names another exit also sets `default_policy`."""
+        """Assigning a config with another exit step or threshold also sets `default_policy`."""
         return self._config
 
     @config.setter
@@ -90,7 +90,7 @@ class Pretrained(LoopedModel):
         if policy != defaults.exit_policy(old.other_settings, old):
             self.default_policy = policy
 
-    # The config holds these two, so that what runs is what is saved.
+    # `rounds` and `max_positions` live in the config, so that an assignment is saved too.
     @property
     def rounds(self) -> int:
         return int(self._config.rounds)
@@ -112,7 +112,7 @@ class Pretrained(LoopedModel):
 
     @property
     def eos_token_id(self) -> list[int]:
-        """The tokens that end a text. It follows an assignment to the config, as Trainer makes."""
+        """The tokens that end a text, including any that Trainer assigns to the config."""
         assigned = defaults.end_tokens(self._config.eos_token_id)
         if assigned != self._end_tokens_of_config:
             has_others = self._end_tokens_now != self._end_tokens_of_config
@@ -128,7 +128,7 @@ class Pretrained(LoopedModel):
         self._end_tokens_of_config = defaults.end_tokens(self._config.eos_token_id)
 
     def _is_tied(self) -> bool:
-        """By the weights themselves, which may have been untied since the config was made."""
+        """Asks the weights and not the config, since a user may have untied them."""
         embedding = self.get_submodule(self.embedding_name)
         return getattr(self.lm_head, "weight", None) is embedding.weight
 
@@ -144,7 +144,7 @@ class Pretrained(LoopedModel):
             self._config = self._current_config()
 
     def _apply(self: Model, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Model:
-        """`to_empty` and `to("meta")` give each owner of a parameter a new one."""
+        """Ties weights again after `to_empty` and `to("meta")`, which untie them."""
         shared = ties.find_shared(self)
         super()._apply(fn, recurse)
         ties.share_again(shared)
@@ -162,8 +162,11 @@ class Pretrained(LoopedModel):
     ) -> Model:
         """Loads a checkpoint of this family in eval mode, by default in its embedding's dtype.
 
-        Only JSON and safetensors files are read or downloaded: no code and no pickle. `config`
-        stands in for the checkpoint's own, whose objective and cache rule are read all the same.
+        Only JSON and safetensors files are read or downloaded: no code and no pickle. A missing,
+        extra or misshapen weight is refused by name. So is a setting that the family cannot honour,
+        on the hub before the weights are downloaded. An unknown setting warns, and is kept.
+
+        `config` replaces the checkpoint's own, but the saved objective and cache rule still apply.
         """
         return load(lambda _: cls, folder_or_hub_id, dtype, device, revision, config)
 
@@ -180,7 +183,8 @@ class Pretrained(LoopedModel):
         """Writes the weights and settings, as `from_pretrained` reads them.
 
         A model that would load as another function is refused before any file is touched, and a
-        save that is killed leaves the old model or the new one. With sharded weights every rank
+        save that is killed leaves the old model or the new one. The next save removes the
+        `unfinished-save` folder that it left. Hooks are not saved. With sharded weights every rank
         must make the call, and the first one writes.
         """
         own, config = weights.unwrapped(_weights_of(self)), self._current_config()
@@ -200,7 +204,7 @@ class Pretrained(LoopedModel):
         return replace(self.config, tie_embeddings=self._is_tied())
 
     def _describe(self, dtype: torch.dtype | None = None) -> Settings:
-        """The checkpoint's JSON files, once they are known to read back."""
+        """The contents of the checkpoint's JSON files. Raises if they would not load again."""
         config, generation = self._current_config(), dict(self._generation_settings)
         saved = config.to_dict()
         name = str(dtype or weights.widest_dtype(self.parameters())).removeprefix("torch.")
@@ -226,7 +230,7 @@ class Pretrained(LoopedModel):
         return settings
 
     def _blank(self, config: Config) -> nn.Module:
-        """What `from_pretrained` would fill."""
+        """The model that `from_pretrained` would build from `config`, on the meta device."""
         with torch.device("meta"):
             try:
                 return type(self)(config)
@@ -257,7 +261,7 @@ def load(
     folder = checkpoint.find_folder(source, revision, with_weights=False)
     if folder != as_path(source):  # On the hub: refuse what cannot run before the weights come.
         if config is None and (saved := checkpoint.read_settings(folder).get(CONFIG)) is not None:
-            with checkpoint.naming(folder / CONFIG):
+            with checkpoint.errors_naming(folder / CONFIG):
                 _parse_config(choose_class(saved), saved, ())
         folder = checkpoint.find_folder(source, revision, with_weights=True)
 
@@ -268,7 +272,7 @@ def load(
             cause = settings.get(_FAILURE, {}).get("cause")
             why = f", and Trainer could not save the settings ({cause})" if cause else ""
             raise FileNotFoundError(f"there is no {path}{why}. For weights alone, pass config=")
-        with checkpoint.naming(path):
+        with checkpoint.errors_naming(path):
             kind = choose_class(saved)
             config = _parse_config(kind, saved, stored.keys())
         if names := config.unknown_settings():
@@ -278,12 +282,12 @@ def load(
                 "author's",
                 stacklevel=3,
             )
-    if config.layers > len(stored):  # Before time goes into building that many.
+    if config.layers > len(stored):  # Checked first, since building many layers is slow.
         raise ValueError(
             f"the checkpoint has {len(stored)} weights, too few for the {config.layers} layers "
             "of its config"
         )
-    with checkpoint.naming(path):
+    with checkpoint.errors_naming(path):
         defaults.exit_policy(config.other_settings, config)
         defaults.end_tokens(config.eos_token_id)
         objective = from_json(saved.get(OBJECTIVE, {}), config.has_gate)
@@ -291,7 +295,7 @@ def load(
         policy = defaults.read_policy(saved[POLICY]) if POLICY in saved else None
     with torch.device("meta"):
         model = kind(config)
-    with checkpoint.naming(folder / GENERATION):
+    with checkpoint.errors_naming(folder / GENERATION):
         model._adopt_generation_settings(settings.get(GENERATION, {}))
     model.objective.update(objective)
     model.cache_rule = saved.get(CACHE_RULE, model.cache_rule)
@@ -312,6 +316,6 @@ def _weights_for(
         weights.fill_in_tied(stored, embedding)
     weights.check_weights(stored, _weights_of(model), "checkpoint")
     dtype = dtype or stored[embedding].dtype
-    # Copies, since a mapped file may be replaced or cut while the model lives.
+    # Copied, since a memory-mapped file may be replaced or truncated while the model is in use.
     copies = {x: x.to(device, dtype, copy=True) for x in set(stored.values())}
     return {name: copies[x] for name, x in stored.items()}

@@ -71,5 +71,5 @@ def _read(head: nn.Module, run: Any, targets: Tensor) -> dict[str, Tensor]:
             for name, x in found.items()
             if x is not None
         }
-    # What the policy saw comes last, so that it decides the same on the recording.
+    # The signals that the policy saw take precedence, so that it decides alike on the recording.
     return spread | present(run.signals) | {"index": run.index}

@@ -1,4 +1,4 @@
-"""The keys of an Ouro or Nanbeige config.json: which are followed, refused, or only carried."""
+"""The keys of an Ouro or Nanbeige config.json: which are applied, refused, or only kept."""
 
 from collections.abc import Collection, Mapping
 from typing import Any
@@ -69,7 +69,7 @@ _HARMLESS = """
     torch_dtype torchscript transformers_version typical_p use_bfloat16 use_cache
 """
 # These only tune what `_FIXED` keeps switched off, or say again what another key does.
-_IDLE = {
+_NO_EFFECT = {
     "ouro": "max_window_layers sliding_window",
     "nanbeige": """
         depth_attention_recent_window depth_attention_static_anchor_once depth_attention_stride
@@ -133,7 +133,7 @@ def to_fields(settings: Mapping[str, Any]) -> dict[str, Any]:
 
 
 def from_fields(fields: Mapping[str, Any]) -> dict[str, Any]:
-    """The inverse of `to_fields`. A carried setting that repeats a field follows that field."""
+    """The inverse of `to_fields`. A kept setting that repeats a field is updated to match."""
     others, model_type = fields["other_settings"], fields["model_type"]
     own = {key: fields[field] for field, key in KEYS[model_type].items()}
     settings: dict[str, Any] = {"hidden_act": "silu", **others, **own}
@@ -151,12 +151,12 @@ def from_fields(fields: Mapping[str, Any]) -> dict[str, Any]:
 
 
 def known_keys(model_type: str) -> set[str]:
-    idle = _IDLE[model_type].split()
+    idle = _NO_EFFECT[model_type].split()
     return {*KEYS[model_type].values(), *_FIXED[model_type], *_ROPES, "layer_types", *idle}
 
 
 def unknown(others: Mapping[str, Any], known: Collection[str]) -> list[str]:
-    """The settings that might change what the model computes, for all that fastexit knows."""
+    """The keys that fastexit does not know, and that might change what the model computes."""
     known = {*known, *_HARMLESS.split(), "early_exit_step", "early_exit_threshold"}
     return sorted(
         name

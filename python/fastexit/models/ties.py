@@ -1,25 +1,25 @@
-"""Keeps weights tied where torch would part them."""
+"""Keeps weights tied through the torch calls that would untie them."""
 
 from torch import nn
 
-Sharers = list[tuple[nn.Parameter, list[tuple[nn.Module, str]]]]
+SharedParameters = list[tuple[nn.Parameter, list[tuple[nn.Module, str]]]]
 
 
-def find_shared(model: nn.Module) -> Sharers:
-    """Each parameter that has several owners, with those."""
+def find_shared(model: nn.Module) -> SharedParameters:
+    """Each parameter that several modules share, with those modules and its name in each."""
     owners: dict[nn.Parameter, list[tuple[nn.Module, str]]] = {}
     for module in model.modules():
         for name, weight in module.named_parameters(recurse=False, remove_duplicate=False):
             owners.setdefault(weight, []).append((module, name))
-    return [(weight, places) for weight, places in owners.items() if len(places) > 1]
+    return [(weight, uses) for weight, uses in owners.items() if len(uses) > 1]
 
 
-def share_again(shared: Sharers) -> None:
+def share_again(shared: SharedParameters) -> None:
     """The first owner that was given a new parameter gives it to the others."""
-    for old, places in shared:
-        now = [getattr(module, name) for module, name in places]
+    for old, uses in shared:
+        now = [getattr(module, name) for module, name in uses]
         new = next((weight for weight in now if weight is not old), old)
-        for (module, name), weight in zip(places, now, strict=True):
+        for (module, name), weight in zip(uses, now, strict=True):
             if weight is not new:
                 setattr(module, name, new)
 

@@ -12,14 +12,14 @@ from torch.nn.functional import pad
 
 from fastexit.looped.documents import IGNORED
 
-# peft passes these as None, and TRL passes use_cache. They ask for nothing while they are unset.
+# peft passes these as None, and TRL passes use_cache. They are accepted only when unset.
 _UNSUPPORTED = ("inputs_embeds", "output_attentions", "output_hidden_states", "use_cache")
 # Collators add these for FlashAttention. They repeat what position_ids say.
 _BOUNDARIES = ("cu_seq_lens_q", "cu_seq_lens_k", "max_length_q", "max_length_k", "seq_idx")
 
 
 def check_library_inputs(inputs: Mapping[str, Any], position_ids: Tensor | None) -> None:
-    """Of the keywords that a forward call has no use for, those that would change its result."""
+    """Accepts the extra keywords that libraries pass, unless ignoring one changes the result."""
     for name, value in inputs.items():
         if name not in (*_UNSUPPORTED, *_BOUNDARIES, "return_dict"):
             raise TypeError(f"forward() got an unexpected keyword argument {name!r}")
@@ -35,7 +35,7 @@ def check_library_inputs(inputs: Mapping[str, Any], position_ids: Tensor | None)
 
 
 def _predicted_labels(batch: Mapping[str, Any]) -> Tensor:
-    """Without those of padding, and of each document's first token."""
+    """The labels, with -100 at padding and at each document's first token."""
     labels: Tensor = batch["labels"]
     if (mask := batch.get("attention_mask")) is not None:
         real = mask != 0
@@ -48,8 +48,8 @@ def _predicted_labels(batch: Mapping[str, Any]) -> Tensor:
 def _correct_label_count(trainer_class: Any) -> None:
     """Trainer divides the loss by a count of labels that includes some that are never predicted.
 
-    It counts over all accumulated batches and ranks before the model sees the first, and offers a
-    model no say. So its method is wrapped, once. Other models are counted as before.
+    It counts over all accumulated batches and ranks before the model sees the first, and a model
+    cannot override that. So its method is wrapped, once. Other models are counted as before.
     """
     count = trainer_class._get_num_items_in_batch
     if hasattr(count, "counts_predicted_labels"):
@@ -161,7 +161,7 @@ class TrainerSupport(nn.Module):
         return None
 
     def _with_neftune(self, width: int) -> Any:
-        """What a forward call runs, on rows of this width."""
+        """The model itself, or under NEFTune a proxy whose embedding hooks see rows of `width`."""
         for module in self.modules():
             if "neftune_noise_alpha" in vars(module):
                 return _EmbeddingInRows(self, module, width)
@@ -171,12 +171,12 @@ class TrainerSupport(nn.Module):
         super().__setattr__(name, value)
         if name == "peft_config" and not hasattr(self, "config"):  # peft's forward call reads one.
             self.config = sys.modules["transformers"].PretrainedConfig()
-        # peft assigns the first as it adapts the head, and the second when it has adapted all.
+        # peft assigns `lm_head` as it adapts the head, and `peft_config` after the last module.
         if name == "peft_config" or (name == "lm_head" and hasattr(value, "get_base_layer")):
             self._untie_adapted()
 
     def _untie_adapted(self) -> None:
-        """Merging an adapter into a weight that the head shares would change its other use too."""
+        """Unties an adapted head or embedding, since merging into one would change the other."""
         head: Any = self.lm_head
         head = head.get_base_layer() if hasattr(head, "get_base_layer") else head
         weight = getattr(head, "weight", None)

@@ -61,7 +61,7 @@ class Trajectory:
         predictions = self.logits, self.round_losses, self.gate_logits
         return (self.loss, *(x for x in predictions if x is not None))[index]
 
-    # Indexing alone would make Python iterate, over fields that vary with the call.
+    # Forbids the unpacking that `__getitem__` would allow, since its items vary with the call.
     __iter__ = None
 
 
@@ -77,7 +77,7 @@ class Unrolling:
         keeps_logits: bool,
     ) -> None:
         self._model, self._loop, self._keeps_logits = model, loop, keeps_logits
-        # Where no token leaves, the rules that store every round agree.
+        # Without exits, all the rules that store every round give the same result.
         rule = RULES["full"] if loop.policy is None and loop.rule.stores_every_round else loop.rule
         self._unroll, self._tokens = Unroll(model, layout, rule, recomputation), layout.positions
         also = [*STATE_SIGNALS, *(READOUT_SIGNALS if keeps_logits else ())]
@@ -87,7 +87,7 @@ class Unrolling:
     def run(
         self, ids: Tensor, group: "dist.ProcessGroup | None" = None, only_loss: bool = False
     ) -> tuple[Trajectory, Tensor | None]:
-        """Each field [tokens, rounds, ...]; and each token's last round, unless all ran them all.
+        """The packed trajectory, and each token's last round, or None if all ran every round.
 
         With `only_loss`, a coda that attends is left out of the rounds that the loss ignores.
         """
@@ -135,7 +135,7 @@ class Unrolling:
         ).index
 
     def _run_masking_exits(self, state: State, policy: Policy) -> Tensor:
-        """The same exits in fixed shapes: a token that has left runs on, unseen."""
+        """The same exits with fixed shapes: an exited token is still computed, but masked."""
         index, logits, running = torch.zeros_like(self._tokens), None, None
         memory = policy.start(len(index), index.device)
         for round_index in range(self._loop.rounds):

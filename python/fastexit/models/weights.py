@@ -84,13 +84,13 @@ def check_weights(
 
 
 def _is_other_forward(module: nn.Module, forward: object) -> bool:
-    """Than its class's, compiled or not. Removing accelerate's hook assigns that one back."""
+    """Whether an instance's `forward` is other than its class's, which may be compiled."""
     forward = getattr(forward, "_torchdynamo_orig_callable", forward)
     return forward is not None and forward != MethodType(type(module).forward, module)
 
 
 def check_modules(model: nn.Module, blank: nn.Module) -> None:
-    """Weights that fit say nothing of a module that was swapped, or of a norm's epsilon."""
+    """Catches what matching weights do not show, such as a swapped module or another epsilon."""
     for name, expected in blank.named_modules():
         kind = next((leaf for leaf in _LEAVES if isinstance(expected, leaf)), type(expected))
         found = model.get_submodule(name)
@@ -119,9 +119,9 @@ def widest_dtype(weights: Iterable[Tensor]) -> torch.dtype:
 
 
 def gathered(weights: Mapping[str, Tensor], keeps: bool) -> dict[str, Tensor]:
-    """Whole, each in its own memory, and in one dtype that rounds none of them.
+    """The weights unsharded, each in its own memory, in one dtype that rounds none of them.
 
-    Every rank takes part. One that `keeps` nothing holds only one weight at a time.
+    Every rank takes part. With `keeps` false, it holds only one weight at a time.
     """
     dtype = widest_dtype(weights.values())
     whole, addresses = {}, set()
