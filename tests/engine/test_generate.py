@@ -6,6 +6,7 @@ import torch
 from fastexit import policies
 
 from tests.models.by_hand import RULES, generate_by_hand, padded_prompts, tiny_model, trained_model
+from tests.models.families import sandwich
 from tests.models.hf_models import hf_model
 
 GATE = policies.CdfThreshold(0.6)
@@ -256,3 +257,18 @@ def test_rows_that_share_a_scale_take_a_processor_only_one_at_a_time():
     assert model.generate(ids[:1], 4, **options).tokens.equal(model.generate(ids[:1], 4).tokens)
     with pytest.raises(ValueError, match="Call generate on each row"):
         model.generate(ids, 4, **options)
+
+
+@pytest.mark.parametrize(
+    "policy", [None, GATE, policies.Sampled(), policies.MostLikelyExit()], ids=str
+)
+def test_callables_that_change_nothing_change_no_sample(device, policy):
+    model, (ids, mask) = sandwich(device, noise=1.0), padded_prompts([5, 1, 3], device)
+
+    def sample(**callables):
+        options = {"attention_mask": mask, "temperature": 1.0, "top_k": 9, "speculate": True}
+        generator = torch.Generator().manual_seed(0)
+        return model.generate(ids, 12, policy=policy, generator=generator, **options, **callables)
+
+    expected, made = sample(), sample(stopping_criteria=lambda *_: False)
+    assert made.tokens.equal(expected.tokens) and made.index.equal(expected.index)

@@ -22,7 +22,7 @@ class Generation:
     index: Tensor
     """[batch, max_new_tokens]: the round whose readout chose each token, or -1 after the end."""
     passes: int = 0
-    """Trips through the looped layers after the prompt. A batch's trip counts once."""
+    """Trips through the looped layers after the prompt. All rows share each trip."""
 
 
 # `passes` is kept out of the leaves, so that `tree_map` sees only tensors.

@@ -189,6 +189,9 @@ class LoopedModel(TrainerSupport):
     ) -> Trajectory:
         """The states, logits and signals of each round, with gradients.
 
+        `torch.compile` makes the call one graph of fixed shapes, which computes padding and exited
+        tokens and then masks them.
+
         Args:
             input_ids: [batch, tokens].
             attention_mask: False or 0 at padding, which may be anywhere and is not computed.
@@ -199,7 +202,9 @@ class LoopedModel(TrainerSupport):
             max_rounds: Default: the model's rounds.
             group: As in `run_adaptive`.
             labels: [batch, tokens], which give `.loss` by `objective`. Each token predicts the
-                label of the next real token of its document, unless that label is -100.
+                label of the next real token of its document, unless that label is -100. A head
+                with an adapter, a hook or a quantized weight is called on chunks of tokens, and
+                again in the backward pass.
             position_ids: [batch, tokens] or [1, tokens]. A 0 starts a new document, which sees
                 nothing of the one before. Default: each row is one document.
             num_items_in_batch: Divides the summed loss, in place of this batch's count of labels,
@@ -342,6 +347,7 @@ class LoopedModel(TrainerSupport):
             if streamer is not None:
                 cleanup.callback(streamer.end)  # Even after an error, for a waiting thread.
             refuse_keywords(unsupported)
+            resolve_loop(self, policy, cache_rule, max_rounds)  # Names a missing lm_head first.
             tokens, ids = self._pack(input_ids, attention_mask, False)
             batch, width = tokens.shape
             if not width or (tokens.mask is not None and not tokens.mask[:, -1].all()):

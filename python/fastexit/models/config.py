@@ -88,6 +88,7 @@ class TransformerConfig(Config):
     vocab_size: int
     hidden_size: int
     mlp_size: int
+    """The hidden width of each MLP."""
     heads: int
     rounds: int
     kv_heads: int = 0
@@ -140,8 +141,10 @@ class DecoderConfig(TransformerConfig):
     layers: int
     """The number of layers in a round."""
     max_positions: int = 32768
+    """The most tokens that a sequence may have."""
     rope_theta: float = 10000.0
     tie_embeddings: bool = False
+    """Whether the head shares the embedding's weight."""
     model_type: Literal["ouro", "nanbeige"] = "ouro"
     """Nanbeige has no exit gate, and no norm on a sublayer's output."""
     skip_loop_final_norm: bool = False

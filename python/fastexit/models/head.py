@@ -64,7 +64,7 @@ def _cross_entropy(logits: Tensor, targets: Tensor) -> Tensor:
 def _without_nan(states: Tensor) -> tuple[Tensor, Tensor]:
     """Which rounds ran, and the states with ones in the others.
 
-    NaN would spoil the head's gradient, or a shared scale. Zeros would give NaN in a cosine head.
+    NaN would spoil the head's gradient, or a shared scale. A head may divide by a state's norm.
     """
     ran = states.isfinite().all(-1)
     return ran, states.where(ran[..., None], 1)

@@ -301,7 +301,8 @@ class Huginn(Pretrained):
     """A prelude, a core that refines a random state and sees the prelude's output, and a coda.
 
     It has no exit gate. Its start state is random, so even greedy text depends on the seed, unless
-    `start_std` is 0.
+    `start_std` is 0. Training backpropagates through all `rounds`, or `max_rounds`: the authors'
+    random depths and truncated backpropagation are not applied.
 
     >>> config = HuginnConfig(
     ...     vocab_size=50, hidden_size=16, mlp_size=32, heads=2, rounds=4,

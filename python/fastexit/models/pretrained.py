@@ -166,6 +166,14 @@ class Pretrained(LoopedModel):
         extra or misshapen weight is refused by name. So is a setting that the family cannot honour,
         on the hub before the weights are downloaded. An unknown setting warns, and is kept.
 
+        `eos_token_id` comes from generation_config.json, or else config.json. `default_policy`
+        comes from the zero-based `early_exit_step`, or else an `early_exit_threshold` below 1, or
+        else a saved built-in policy. Sampling settings are kept, but not applied.
+
+        transformers' Trainer writes no config.json, so its folders hold the settings in
+        model.safetensors, as the tensor `fastexit_settings`. If a config.json beside it disagrees,
+        the newer file wins, with a warning.
+
         `config` replaces the checkpoint's own, but the saved objective and cache rule still apply.
         """
         return load(lambda _: cls, folder_or_hub_id, dtype, device, revision, config)
