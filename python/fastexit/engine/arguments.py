@@ -1,6 +1,6 @@
-"""Checks of what an engine and its requests are given."""
+"""Argument checks for the engine, its requests and `generate`."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any, cast
 
 import torch
@@ -16,22 +16,71 @@ from fastexit.policies.base import Policy
 
 Callables = Callable[..., object] | Iterable[Callable[..., object]] | None
 
+_PROCESSORS = {
+    "bad_words_ids": "NoBadWordsLogitsProcessor",
+    "min_length": "MinLengthLogitsProcessor",
+    "min_new_tokens": "MinNewTokensLengthLogitsProcessor",
+    "min_p": "MinPLogitsWarper",
+    "no_repeat_ngram_size": "NoRepeatNGramLogitsProcessor",
+    "prefix_allowed_tokens_fn": "PrefixConstrainedLogitsProcessor",
+    "repetition_penalty": "RepetitionPenaltyLogitsProcessor",
+    "sequence_bias": "SequenceBiasLogitsProcessor",
+    "suppress_tokens": "SuppressTokensLogitsProcessor",
+    "typical_p": "TypicalLogitsWarper",
+}
+_CRITERIA = {"max_time": "MaxTimeCriteria", "stop_strings": "StopStringCriteria"}
+# What to do in place of each keyword of transformers' generate.
+_ALTERNATIVES = {
+    **{key: f"Pass logits_processor=transformers.{x}(...)" for key, x in _PROCESSORS.items()},
+    **{key: f"Pass stopping_criteria=transformers.{x}(...)" for key, x in _CRITERIA.items()},
+    **dict.fromkeys(
+        ("num_beams", "early_stopping", "length_penalty"), "Leave it out: there is no beam search"
+    ),
+    **dict.fromkeys(
+        ("assistant_model", "prompt_lookup_num_tokens"), "Leave it out: the model drafts for itself"
+    ),
+    **dict.fromkeys(
+        ("output_logits", "output_scores"), "For log-probabilities, use an Engine's logprobs"
+    ),
+    "do_sample": "To sample, pass a temperature above 0, such as temperature=1.0. 0 is greedy",
+    "generation_config": "Pass its settings as keywords, such as temperature= and top_p=",
+    "max_length": "Pass max_new_tokens, which does not count the prompt",
+    "num_return_sequences": "Repeat each prompt with input_ids.repeat_interleave(n, 0)",
+    "pad_token_id": "Leave it out: a finished row is padded with an end token, at index -1",
+    "past_key_values": "To continue from a cached prefix, use Engine.add(reuse=)",
+    "return_dict_in_generate": "Leave it out, and read the result's .tokens",
+    "token_type_ids": "Give the tokenizer return_token_type_ids=False",
+    "use_cache": "Leave it out: the KV cache is always used",
+}
+
+
+def refuse_keywords(unknown: Mapping[str, object]) -> None:
+    """Raises for the keywords that `generate` does not take, with what to pass instead."""
+    problems = [
+        f"generate() got an unexpected keyword argument {name!r}"
+        + (f". {_ALTERNATIVES[name]}" if name in _ALTERNATIVES else "")
+        for name in unknown
+    ]
+    if problems:
+        raise TypeError("\n".join(problems))
+
 
 def decoding_loop(
     model: Model, policy: object, cache_rule: CacheRule | None, max_rounds: int | None
 ) -> Loop:
-    """Without the rounds that no exit can reach, since nothing would read them."""
+    """The loop that decoding runs. It leaves out rounds after the policy's deepest exit."""
     if not hasattr(model, "run_round"):
         raise TypeError(f"model must be a fastexit.LoopedModel, got a {type(model).__name__}")
     loop = resolve_loop(model, policy, cache_rule, max_rounds)
     if (chosen := loop.policy or model.default_policy) is None:
         return loop
-    if max_rounds is None:  # With it, the checkpoint's exit is cut to the depth that was asked for.
+    # With max_rounds, a default policy that is deeper is cut to it and not refused.
+    if max_rounds is None:
         loop = resolve_loop(model, chosen, cache_rule, None)
         chosen = cast(Policy, loop.policy)
     fewest, most = (1, loop.rounds) if chosen.has_own_decide else chosen.depths
     for rule in sorted(chosen.calibrated_under & RULES.keys() - {loop.rule.name}):
-        # Where no token exits before another, the rules that store every round agree.
+        # At a fixed depth, all the rules that store every round give the same result.
         if fewest < most or RULES[rule].stores_every_round != loop.rule.stores_every_round:
             raise ValueError(
                 f"{chosen!r} was calibrated under the cache rule {rule!r}, and its limit does not "
@@ -50,9 +99,9 @@ def check_switches(**switches: object) -> None:
 
 def _as_tokens(name: str, model: Model, given: Iterable[object]) -> list[int]:
     tokens, size = [as_int(f"each of {name}", token) for token in given], model.vocab_size
-    for place, token in enumerate(tokens):
+    for position, token in enumerate(tokens):
         if not 0 <= token < size:
-            raise ValueError(f"{name} must be in [0, {size}), got {token} at [{place}]")
+            raise ValueError(f"{name} must be in [0, {size}), got {token} at [{position}]")
     return tokens
 
 
@@ -74,7 +123,7 @@ def as_prompt(model: Model, ids: object, new: int) -> list[int]:
 
 
 def as_end_tokens(model: Model, given: Any) -> list[int]:
-    if given is None:  # A checkpoint may name a token that its head lacks, which then never comes.
+    if given is None:  # Unchecked, since a checkpoint may name a token outside its vocabulary.
         own = model.eos_token_id
         return list(own) if isinstance(own, Iterable) else [] if own is None else [own]
     given = given.tolist() if isinstance(given, Tensor) else given
@@ -95,7 +144,7 @@ def as_seed(seed: int | None) -> int:
 
 
 def as_callables(name: str, given: object) -> list[Callable[..., Any]]:
-    """transformers' lists of processors and criteria are callable too, and are taken as lists."""
+    """One callable or several. transformers' callable lists are unpacked like any list."""
     listed: list[Any] = (
         [] if given is None else list(given) if isinstance(given, Iterable) else [given]
     )

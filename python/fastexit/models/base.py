@@ -12,8 +12,14 @@ from torch import Tensor
 from fastexit._core.checks import as_tensor, assert_values, check_device, check_dtype
 from fastexit._core.limits import as_size
 from fastexit._core.signals import Signals
-from fastexit.engine.arguments import Callables, as_callables, as_end_tokens, as_seeds
-from fastexit.engine.generation import Generation, Streamer, after_padding, complete
+from fastexit.engine.arguments import (
+    Callables,
+    as_callables,
+    as_end_tokens,
+    as_seeds,
+    refuse_keywords,
+)
+from fastexit.engine.generation import Generation, LockstepEngine, Streamer, complete
 from fastexit.engine.scheduler import Engine
 from fastexit.evaluation.recording import Recording
 from fastexit.looped.context import Context
@@ -37,7 +43,7 @@ class LoopedModel(TrainerSupport):
     """A language model that runs a prelude, the same round several times, and a coda.
 
     A subclass sets `lm_head`, and writes `run_prelude` and `run_round`. It may add `run_coda` and
-    `exit_signals`. They work on packed tokens, [tokens, ...], which meet only in `ctx.attend`.
+    `exit_signals`. They get packed tokens, [tokens, ...], which may interact only in `ctx.attend`.
 
     >>> from torch import nn
     >>> class Mine(LoopedModel):
@@ -57,7 +63,8 @@ class LoopedModel(TrainerSupport):
 
     rounds: int
     cache_rule: CacheRule
-    """What later tokens see of one that has exited, in training, recording and decoding alike."""
+    """What later tokens see of one that has exited, in training, recording and decoding alike.
+    Like `rounds`, it is a setting and not in the `state_dict`. `save_pretrained` stores it."""
     max_positions: int | None
     """The most tokens that a sequence may have."""
     objective: dict[str, Any]
@@ -93,7 +100,7 @@ class LoopedModel(TrainerSupport):
         raise NotImplementedError(f"{type(self).__name__} must define run_round(self, state, ctx)")
 
     def run_coda(self, state: Any, ctx: Context) -> Tensor:
-        """What `lm_head` takes, [tokens, hidden], after any round. Default: the looped tensor."""
+        """The input of `lm_head`, [tokens, hidden], after any round. Default: the looped tensor."""
         return tensors_of(state)[0]
 
     def exit_signals(self, state: Any) -> Signals | None:
@@ -107,7 +114,7 @@ class LoopedModel(TrainerSupport):
 
     @property
     def device(self) -> torch.device:
-        """Where it runs, also when accelerate has offloaded its weights."""
+        """The device that it runs on, even if accelerate has offloaded its weights."""
         device = self._device or next(self.parameters()).device
         return self._execution_device() or device if device.type == "meta" else device
 
@@ -125,7 +132,7 @@ class LoopedModel(TrainerSupport):
 
     @property
     def vocab_size(self) -> int:
-        """How many ids it takes. Default: the `out_features` of `lm_head`, or of its last layer."""
+        """The number of token ids. Default: `out_features` of `lm_head`, or of its last layer."""
         if self._vocab_size is not None:
             return self._vocab_size
         for module in (self.lm_head, *reversed(list(self.lm_head.modules()))):
@@ -145,7 +152,7 @@ class LoopedModel(TrainerSupport):
         """Runs each round, or each layer, again in the backward pass, to keep fewer activations.
 
         The keywords are those of `torch.utils.checkpoint.checkpoint`. `use_reentrant` has no
-        effect, since that kind cannot give the gradients of every cache rule.
+        effect, because reentrant checkpointing loses gradients under some cache rules.
         """
         options = dict(gradient_checkpointing_kwargs or {})
         options.pop("use_reentrant", None)
@@ -182,6 +189,9 @@ class LoopedModel(TrainerSupport):
     ) -> Trajectory:
         """The states, logits and signals of each round, with gradients.
 
+        `torch.compile` makes the call one graph of fixed shapes, which computes padding and exited
+        tokens and then masks them.
+
         Args:
             input_ids: [batch, tokens].
             attention_mask: False or 0 at padding, which may be anywhere and is not computed.
@@ -192,7 +202,9 @@ class LoopedModel(TrainerSupport):
             max_rounds: Default: the model's rounds.
             group: As in `run_adaptive`.
             labels: [batch, tokens], which give `.loss` by `objective`. Each token predicts the
-                label of the next real token of its document, unless that label is -100.
+                label of the next real token of its document, unless that label is -100. A head
+                with an adapter, a hook or a quantized weight is called on chunks of tokens, and
+                again in the backward pass.
             position_ids: [batch, tokens] or [1, tokens]. A 0 starts a new document, which sees
                 nothing of the one before. Default: each row is one document.
             num_items_in_batch: Divides the summed loss, in place of this batch's count of labels,
@@ -200,7 +212,7 @@ class LoopedModel(TrainerSupport):
         """
         check_library_inputs(library_inputs, position_ids)
         loop = resolve_loop(self, policy, cache_rule, max_rounds)
-        # A graph's shapes cannot follow the data, so it masks what is otherwise left out.
+        # A compiled graph has fixed shapes, so it computes padding and masks it afterwards.
         is_traced = torch.compiler.is_compiling()
         tokens, ids = self._pack(input_ids, attention_mask, position_ids is None, is_traced)
         documents, targets = Documents(tokens, position_ids, self.max_positions), None
@@ -219,7 +231,7 @@ class LoopedModel(TrainerSupport):
         return unpacked(found, tokens)
 
     def trajectory(self, *arguments: Any, **options: Any) -> Trajectory:
-        """Calls the model."""
+        """The same as calling the model."""
         result: Trajectory = self(*arguments, **options)
         return result
 
@@ -256,21 +268,24 @@ class LoopedModel(TrainerSupport):
         answers: Sequence[int],
         *,
         max_rounds: int | None = None,
+        generator: torch.Generator | None = None,
         progress: bool = True,
     ) -> Recording:
         """Multiple-choice questions at every depth, with one row for each question.
 
         A choice's score at a round is its summed log-probability. The readout signals and the loss
         are those of the softmax over a question's choices. The gate and state signals are those of
-        its prompt's last token. A prompt is read once, and so is a start that prompts share.
+        its prompt's last token. A prompt runs once for all its choices, and a prefix that prompts
+        share runs once for each batch. Sharded weights are refused.
 
         Args:
             prompts: For each question, a list of token ids.
             choices: For each question, two or more lists of token ids.
             answers: For each question, the index of the right choice.
+            generator: Seeds `ctx.rand`, such as Huginn's start state. Default: torch's own.
         """
         loop = resolve_loop(self, None, None, max_rounds)
-        return record_choices(self, loop, prompts, choices, answers, progress)
+        return record_choices(self, loop, prompts, choices, answers, progress, generator)
 
     def choose(
         self,
@@ -279,16 +294,17 @@ class LoopedModel(TrainerSupport):
         *,
         policy: object = None,
         max_rounds: int | None = None,
+        generator: torch.Generator | None = None,
         progress: bool = True,
     ) -> Chosen:
         """Answers questions, and runs each only until `policy` exits. Default: the last round.
 
-        The policy sees the signals of `record_choices`, so it exits where it does on a recording,
-        unless the model draws from `ctx.rand`.
+        The policy sees the signals of `record_choices`, so it exits where it does on a recording.
+        For a model whose prelude calls `ctx.rand`, that takes the same questions and a `generator`
+        with the same seed. Noise in a round or a coda may differ between the two calls.
         """
-        return choose(
-            self, resolve_loop(self, policy, None, max_rounds), prompts, choices, progress
-        )
+        loop = resolve_loop(self, policy, None, max_rounds)
+        return choose(self, loop, prompts, choices, progress, generator)
 
     def generate(
         self,
@@ -310,44 +326,54 @@ class LoopedModel(TrainerSupport):
         speculate: bool | None = None,
         streamer: Streamer | None = None,
         compile: bool | None = None,
+        **unsupported: object,
     ) -> Generation:
         """Continues each row of `input_ids` through an `Engine`, which explains most arguments.
 
         Args:
             attention_mask: False or 0 at padding, which goes on the left.
             generator: Gives each row its seed. Default: torch's default generator.
-            logits_processor: It sees one row at a time, as a batch of one. So do the criteria.
+            logits_processor: As in transformers, it is called once for each column of tokens, on
+                the whole batch with its padding. So are the `stopping_criteria`. Rows wait for each
+                other at each column, and a finished row has scores of 0.
             streamer: As in transformers: `put` gets the prompt, then each column of tokens once it
                 is final, and `end` is called last.
+            unsupported: Any other keyword raises. For one of transformers', such as `do_sample`,
+                the error says what to pass instead.
         """
         if streamer is not None and not (hasattr(streamer, "put") and hasattr(streamer, "end")):
             raise TypeError(f"streamer must have put and end, got a {type(streamer).__name__}")
         with ExitStack() as cleanup:
             if streamer is not None:
-                cleanup.callback(streamer.end)  # After an error too: another thread may be waiting.
-            resolve_loop(self, policy, cache_rule, max_rounds)
+                cleanup.callback(streamer.end)  # Even after an error, for a waiting thread.
+            refuse_keywords(unsupported)
+            resolve_loop(self, policy, cache_rule, max_rounds)  # Names a missing lm_head first.
             tokens, ids = self._pack(input_ids, attention_mask, False)
             batch, width = tokens.shape
             if not width or (tokens.mask is not None and not tokens.mask[:, -1].all()):
                 raise ValueError("each prompt must end in a real token: pad on the left")
             new = as_size("max_new_tokens", max_new_tokens, least=0)
-            engine = Engine(
-                self,
-                policy=policy,
-                cache_rule=cache_rule,
-                max_sequences=max(batch, 1),
-                max_rounds=max_rounds,
-                prefill=prefill,
-                speculate=speculate,
-                compile=compile,
-                max_reuse_bytes=0,
-            )
-            prompts = ids.cpu().split(tokens.lengths.tolist())
             processors = as_callables("logits_processor", logits_processor)
             criteria = as_callables("stopping_criteria", stopping_criteria)
-            valid = input_ids.long().clamp(0, self.vocab_size - 1)
-            real = torch.ones_like(valid, dtype=torch.bool) if tokens.mask is None else tokens.mask
-            paddings = valid[~real].split((width - tokens.lengths).tolist())
+            end_tokens = as_end_tokens(self, eos_token_id)
+            options: dict[str, Any] = {
+                "policy": policy,
+                "cache_rule": cache_rule,
+                "max_sequences": max(batch, 1),
+                "max_rounds": max_rounds,
+                "prefill": prefill,
+                "speculate": speculate,
+                "compile": compile,
+                "max_reuse_bytes": 0,
+            }
+            engine: Engine
+            if processors or criteria:
+                # Padding may hold any number, and processors index the scores with these ids.
+                shown = input_ids.long().clamp(0, self.vocab_size - 1)
+                engine = LockstepEngine(self, shown, processors, criteria, end_tokens, **options)
+            else:
+                engine = Engine(self, **options)
+            prompts = ids.cpu().split(tokens.lengths.tolist())
             requests = [
                 engine.add(
                     prompt,
@@ -357,18 +383,12 @@ class LoopedModel(TrainerSupport):
                     top_p=top_p,
                     seed=seed,
                     eos_token_id=eos_token_id,
-                    logits_processor=after_padding(processors, padding),
-                    stopping_criteria=after_padding(criteria, padding),
                 )
-                for prompt, padding, seed in zip(
-                    prompts, paddings, as_seeds(generator, batch), strict=False
-                )
+                for prompt, seed in zip(prompts, as_seeds(generator, batch), strict=False)
             ]
             if streamer is not None:
                 streamer.put(input_ids.cpu())
-            return complete(
-                engine, requests, input_ids, new, as_end_tokens(self, eos_token_id), streamer
-            )
+            return complete(engine, requests, input_ids, new, end_tokens, streamer)
 
     def _pack(
         self, ids: Tensor, mask: Tensor | None, checks_length: bool, keeps_padding: bool = False
@@ -401,5 +421,5 @@ class LoopedModel(TrainerSupport):
 
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Any:
         vars(self).pop("_runner", None)
-        self._device = self._dtype = None  # From here on they follow the weights.
+        self._device = self._dtype = None  # After a move or a cast, both are read from the weights.
         return super()._apply(fn, recurse)  # type: ignore[no-untyped-call]

@@ -9,12 +9,11 @@ from typing import Any, Literal, get_args
 import torch
 from torch import Tensor, nn
 
-from fastexit._core.checks import as_float, check_choice, result_dtype
-from fastexit._core.limits import MAX_LAYERS, as_size
+from fastexit._core.checks import as_float, check_choice
 from fastexit.looped.context import Context
 from fastexit.models import settings
-from fastexit.models.config import Config, assignable
-from fastexit.models.layers import Norm, Rotary
+from fastexit.models.config import TransformerConfig, assignable
+from fastexit.models.layers import Norm, Rotary, rope_frequencies
 from fastexit.models.pretrained import Pretrained
 from fastexit.ops import fused
 
@@ -58,7 +57,7 @@ _FIXED = {
     "test_time_noise": 0,
 }
 # The authors' training recipe, and what other keys imply.
-_IDLE = """
+_NO_EFFECT = """
     activation_checkpoint_impl architecture_class_name effective_expected_depth init_orthogonal
     init_strategy init_values mean_backprop_depth n_layers num_hidden_layers padding_multiple
     rope_parameters rope_scaling sampling_scheme test_time_noise_type
@@ -71,7 +70,7 @@ def _keys(variant: str) -> dict[str, tuple[str, ...]]:
 
 
 def _find_variant(given: Mapping[str, Any], weight_names: Collection[str]) -> Variant:
-    """No setting names it. Without the weights, only the settings' validity is asked."""
+    """Only the weights' names tell. Before they are downloaded, a guess serves to check keys."""
     if not weight_names:
         return "raven_llama" if "rope_theta" in given else "huginn"
     if any(".norm_4." in name for name in weight_names):
@@ -100,41 +99,32 @@ def _as_scaling(name: str, rope: object) -> dict[str, Any] | None:
 
 @assignable
 @dataclass(frozen=True, kw_only=True)
-class HuginnConfig(Config):
+class HuginnConfig(TransformerConfig):
     """The shape of a `Huginn`, as a frozen dataclass."""
 
-    vocab_size: int
-    hidden_size: int
-    mlp_size: int
     core_layers: int
-    heads: int
-    rounds: int
+    """The number of layers in a round."""
     prelude_layers: int = 0
     coda_layers: int = 0
-    kv_heads: int = 0
-    """0 stands for `heads`."""
-    head_dim: int = 0
-    """0 stands for `hidden_size // heads`."""
     variant: Variant = "huginn"
+    """Or "raven_llama" or "raven_olmo". In a checkpoint, the names of the weights decide."""
     max_positions: int = 4096
     rope_theta: float = 50000.0
     rope_scaling: dict[str, Any] | None = field(default=None, hash=False)
-    """For Raven: Llama 3's, as transformers spells it."""
-    norm_eps: float = 1e-6
+    """For Raven: Llama 3's RoPE scaling, in transformers' format."""
     tie_embeddings: bool = True
     qk_bias: bool = False
+    """Adds a bias to queries and keys."""
     embed_scale: Any = None
     """Multiplies the embeddings and the start state. Default: √hidden_size."""
     start_std: Any = None
-    """Of the random start state, before that. Default: √(2 / (5 · hidden_size))."""
+    """The standard deviation of the start state, before scaling. Default: √(0.4 / hidden_size)."""
 
     model_type, has_gate = "huginn_raven", False
 
     def __post_init__(self) -> None:
         check_choice("variant", self.variant, get_args(Variant))
         super().__post_init__()
-        as_size("the number of layers", self.layers, MAX_LAYERS)
-        self._check_shape()
         width = self.hidden_size
         for name, usual in (("embed_scale", sqrt(width)), ("start_std", sqrt(0.4 / width))):
             label, value = f"{name} (in init_values)", getattr(self, name)
@@ -157,9 +147,8 @@ class HuginnConfig(Config):
         """How many layers a token passes through."""
         return self.prelude_layers + self.rounds * self.core_layers + self.coda_layers
 
-    def _both_names(self, name: str) -> str:
-        key = _keys(self.variant).get(name, (name,))[0]
-        return name if key == name else f"{name} ({key})"
+    def _json_key(self, name: str) -> str:
+        return _keys(self.variant).get(name, (name,))[0]
 
     @classmethod
     def from_dict(
@@ -191,7 +180,7 @@ class HuginnConfig(Config):
         return cls(**found, variant=variant, other_settings=dict(saved))
 
     def to_dict(self) -> dict[str, Any]:
-        """A carried setting that repeats a field follows that field."""
+        """A kept setting that repeats a field is updated to match."""
         saved = deepcopy(self.other_settings)
         saved["model_type"] = self.model_type
         for name, keys in _keys(self.variant).items():
@@ -212,14 +201,15 @@ class HuginnConfig(Config):
 
     def unknown_settings(self) -> list[str]:
         keys = [key for both in (*_KEYS.values(), *_RAVEN_KEYS.values()) for key in both]
-        return settings.unknown(self.other_settings, ["model_type", *keys, *_FIXED, *_IDLE.split()])
+        return settings.unknown(
+            self.other_settings, ["model_type", *keys, *_FIXED, *_NO_EFFECT.split()]
+        )
 
 
 def _rotary(config: HuginnConfig, positions: Tensor, like: Tensor) -> Rotary:
-    steps = torch.arange(0, config.head_dim, 2, dtype=result_dtype(like.dtype), device=like.device)
-    frequencies = 1.0 / config.rope_theta ** (steps / config.head_dim)
+    frequencies = rope_frequencies(config.rope_theta, config.head_dim, like)
     if config.rope_scaling is not None:
-        # Llama 3 slows only the frequencies that made few turns in its original context.
+        # Llama 3 slows only the frequencies with few periods in its original context.
         factor, low, high, length = (config.rope_scaling[key] for key in _LLAMA3)
         kept = ((frequencies * (length / (2 * pi)) - low) / (high - low)).clamp(0, 1)
         frequencies = torch.lerp(frequencies / factor, frequencies, kept)
@@ -252,7 +242,7 @@ class Attention(nn.Module):
         )
         if self.qk_bias is not None:
             query, key = query + self.qk_bias[0], key + self.qk_bias[1]
-        if self.has_adjacent_pairs:  # One reordering of both leaves their products as they are.
+        if self.has_adjacent_pairs:  # Reordering both to half-split keeps their dot products.
             query, key = (torch.unflatten(x, 2, (-1, 2)).mT.flatten(2) for x in (query, key))
         query, key = (positions.rotate(x.to(value.dtype)) for x in (query, key))
         output: Tensor = self.proj(ctx.attend(number, query, key, value).flatten(1))
@@ -310,7 +300,9 @@ class Stack(nn.Module):
 class Huginn(Pretrained):
     """A prelude, a core that refines a random state and sees the prelude's output, and a coda.
 
-    It has no exit gate.
+    It has no exit gate. Its start state is random, so even greedy text depends on the seed, unless
+    `start_std` is 0. Training backpropagates through all `rounds`, or `max_rounds`: the authors'
+    random depths and truncated backpropagation are not applied.
 
     >>> config = HuginnConfig(
     ...     vocab_size=50, hidden_size=16, mlp_size=32, heads=2, rounds=4,
@@ -331,7 +323,7 @@ class Huginn(Pretrained):
         self.lm_head = nn.Linear(config.hidden_size, config.vocab_size, bias=False)
         for name, module in self.named_modules():
             if isinstance(module, (nn.Linear, nn.Embedding)) and not module.weight.is_meta:
-                # The paper's: what writes to the residual stream shrinks with the unrolled depth.
+                # As in the paper, output projections start smaller in a deeper unrolled model.
                 shrink = 2 * config.depth if name.endswith(".proj") else 1
                 nn.init.normal_(module.weight, std=sqrt(0.4 / config.hidden_size / shrink))
         self.tie_weights()
