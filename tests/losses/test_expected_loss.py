@@ -37,10 +37,13 @@ def test_matches_the_reference(backend, path, kind):
     for layout in LAYOUTS if rounds < 1000 else LAYOUTS[:1]:
         dtype = chooser.choice(DTYPES)
         gates = layout(make_gates(kind, (rows, rounds), dtype, device))
-        losses = chooser.choice(LAYOUTS)(
-            1 + torch.rand_like(gates, dtype=chooser.choice([dtype, torch.float32]))
+        # Drawn on the CPU, so that every device gets the same case.
+        layout_of_losses, of_losses = (
+            chooser.choice(LAYOUTS),
+            chooser.choice([dtype, torch.float32]),
         )
-        budgets = torch.randint(1, rounds + 2, (rows,), device=device)
+        losses = layout_of_losses(1 + torch.rand_like(gates.cpu(), dtype=of_losses).to(device))
+        budgets = torch.randint(1, rounds + 2, (rows,)).to(device)
         options = {
             "exit_entropy_weight": chooser.choice([0, 0.1]),
             "prior": geometric_prior(1 / (rounds + 1), rounds, "drop", dtype=torch.float64),

@@ -27,13 +27,14 @@ DIFFERENTIABLE = ["reach", "mass", "cdf", "expected_rounds", "act_weights", "act
 
 
 def random_options(chooser, rows, rounds, device):
-    budgets = torch.randint(1, rounds + 2, (rows,), device=device)
+    """Drawn on the CPU, so that no device meets a tie that the others do not."""
+    budgets = torch.randint(1, rounds + 2, (rows,)).to(device)
     return {
         "tail": chooser.choice(TAILS),
         "min_rounds": chooser.choice([1, chooser.randint(1, rounds)]),
         "max_rounds": chooser.choice([None, chooser.randint(1, rounds), budgets]),
-        "threshold": chooser.choice([0.7, 1 - torch.rand(rows, device=device)]),
-        "uniform": torch.rand(rows, device=device),
+        "threshold": chooser.choice([0.7, 1 - torch.rand(rows).to(device)]),
+        "uniform": torch.rand(rows).to(device),
         "act_eps": 0.01,
     }
 

@@ -78,7 +78,7 @@ def test_short_rows(backend, rounds, kind):
     forms = [*product(LAYOUTS[:2], DTYPES), *zip(LAYOUTS[2:], DTYPES, strict=True)]
     for k, (layout, dtype) in enumerate(forms):
         gates = layout(make_gates(kind, (ROWS, rounds), dtype, backend.device))
-        losses = layout(torch.rand(ROWS, rounds, device=backend.device).to(DTYPES[k // 2 % 3]))
+        losses = layout(torch.rand(ROWS, rounds).to(backend.device, DTYPES[k // 2 % 3]))
         found = assert_match_the_reference(kind, gates, losses)
         if layout in LAYOUTS[:2]:
             staged = every_result(fx, kind, gates, losses, max_rounds=budgets)
@@ -94,7 +94,7 @@ def test_medium_rows(backend, rounds, kind):
     forms += [(133, first, first, DTYPES[1]), (136, first, last, DTYPES[0])]
     for rows, layout, layout_of_losses, dtype in forms:
         gates = layout(make_gates(kind, (rows, rounds), dtype, backend.device))
-        losses = layout_of_losses(torch.rand(rows, rounds, device=backend.device).to(dtype))
+        losses = layout_of_losses(torch.rand(rows, rounds).to(backend.device, dtype))
         # Long rows of halves meet ties and roundings that the float64 reference does not.
         is_checked = dtype is torch.float32 and layout is layout_of_losses
         run = assert_match_the_reference if is_checked else partial(every_result, fx)

@@ -1,7 +1,7 @@
 """Runs a stage of the model on a pass's tokens, against the cache."""
 
 from collections.abc import Callable
-from contextlib import nullcontext
+from contextlib import AbstractContextManager, nullcontext
 from functools import cache
 from math import prod
 from typing import Any, cast
@@ -94,6 +94,8 @@ class Runner:
         self.is_random = False
         self._layers: dict[Stage, list[int]] = {}
         self.graphs: graphs.Graphs | None = None
+        self.matmuls: Callable[[], AbstractContextManager[object]] = nullcontext
+        """Around each call of a stage's Python code."""
         self._moves, self._fingerprint = 0, list[object]()
 
     @staticmethod
@@ -106,7 +108,7 @@ class Runner:
     def keep(self) -> None:
         """Leaves its graphs with the model, for the next engine of the same settings."""
         if self.graphs is not None:
-            vars(self._model)["_runner"] = self
+            vars(self._model)["_runner"], self.matmuls = self, nullcontext
 
     def follow_model(self) -> None:
         """While no request runs: drops the graphs if the model has changed since their capture."""
@@ -141,7 +143,7 @@ class Runner:
             plan = Plan(cache, cache.table[:, : max(positions) + 1], *own[:3])
             plan = PromptPlan(plan, runs, slots, positions) if runs else plan
         call = _call_compiled if self._compiles and not is_plain else _call
-        with (meter := self._meter(stage)) or nullcontext():
+        with self.matmuls(), (meter := self._meter(stage)) or nullcontext():
             result, layers, draws = call(self._model, stage, inputs, plan, *own[2:])
         if meter is not None:
             self.meters[stage], self._layers[stage] = meter, layers
@@ -172,7 +174,8 @@ class Runner:
                 if cache is None
                 else Plan(cache, cache.table, slots, *own[1:3])
             )
-            return call(self._model, stage, like_state(inputs, tensors), plan, *own[2:])[0]
+            with self.matmuls():
+                return call(self._model, stage, like_state(inputs, tensors), plan, *own[2:])[0]
 
         return replay(stage, work, [numbers.T, *tensors_of(inputs)])
 

@@ -7,6 +7,7 @@ each earlier one has run that round or has exited, and it reads what it would re
 
 from collections import deque
 from collections.abc import Callable, Iterable
+from contextlib import nullcontext
 from threading import get_ident
 from typing import Literal, cast
 
@@ -121,7 +122,7 @@ class Engine:
                 self._runs_alone, self._max_sequences = True, 1
                 self._speculate = self._overlaps = False
             else:
-                with self._matmuls:
+                with self._matmuls():
                     check_tokens_are_independent(self._model)
 
     def add(
@@ -293,7 +294,9 @@ class Engine:
         self._start_prompts()
         self._start_new_tokens()
         tokens = [token for sequence in self._active for token in sequence.tokens if token.runs]
-        with self._matmuls:
+        # Setting the kernels up takes a tenth of a millisecond, which a replayed graph can save.
+        self._runner.matmuls = nullcontext if self._runner.graphs is None else self._matmuls
+        with self._matmuls() if self._runner.graphs is None else nullcontext():
             choosers = self._passes.run(tokens, self._stride.rounds)
         self.passes += 1
         self.prompt_passes += all(token.position < token.sequence.prompt for token in tokens)

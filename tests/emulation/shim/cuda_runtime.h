@@ -28,11 +28,22 @@ extern dim3 threadIdx, blockIdx, blockDim, gridDim;
 
 enum cudaError_t { cudaSuccess, cudaErrorInvalidConfiguration };
 using cudaStream_t = struct Stream*;
-struct cudaFuncAttributes {};
+struct cudaFuncAttributes {
+  int ptxVersion = 90;
+};
+enum { cudaLaunchAttributeProgrammaticStreamSerialization };
+struct cudaLaunchAttribute {
+  int id;
+  struct {
+    int programmaticStreamSerializationAllowed;
+  } val;
+};
 struct cudaLaunchConfig_t {
   dim3 gridDim, blockDim;
   size_t dynamicSmemBytes;
   cudaStream_t stream;
+  cudaLaunchAttribute* attrs;
+  unsigned numAttrs;
 };
 
 namespace emulation {
@@ -110,6 +121,16 @@ T atomicAdd(T* address, T value) {
 
 template <class T>
 T __ldg(const T* from) {
+  return *from;
+}
+
+template <class T>
+T __ldca(const T* from) {
+  return *from;
+}
+
+template <class T>
+T __ldcs(const T* from) {
   return *from;
 }
 
