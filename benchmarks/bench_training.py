@@ -13,7 +13,7 @@ from benchmarks.turns import time_in_turns
 CONFIG = DecoderConfig(
     vocab_size=49152, hidden_size=512, mlp_size=1408, layers=4, heads=4, rounds=4
 )
-BATCH, TOKENS, TURNS = 4, 256, 5
+TURNS = 5
 
 
 def fused_loss(model, ids):
@@ -31,8 +31,9 @@ def step(loss_of, model, ids):
 
 
 def test_step(benchmark, device):
+    shape, dtype = ((4, 256), torch.float32) if device == "cpu" else ((16, 1024), torch.bfloat16)
     with torch.device(device):
-        model, ids = LoopedDecoder(CONFIG), torch.randint(CONFIG.vocab_size, (BATCH, TOKENS))
+        model, ids = LoopedDecoder(CONFIG).to(dtype), torch.randint(CONFIG.vocab_size, shape)
     model.objective["exit_entropy_weight"] = baselines.ENTROPY_WEIGHT
     losses = {"fastexit, eager": fused_loss, "plain, eager": baselines.plain_loss}
     for name, loss_of in list(losses.items()):
@@ -42,11 +43,11 @@ def test_step(benchmark, device):
 
     for name in ("fastexit, compiled", "plain, compiled"):
         calls[name]()  # So that its peak is not the compiler's.
-    peaks = checked_peaks(calls, device, 1e-3)
+    peaks = checked_peaks(calls, device, 1e-3 if dtype is torch.float32 else 0.1)
     if not benchmark.enabled:
         return
 
-    states = torch.randn(BATCH * TOKENS, CONFIG.rounds, CONFIG.hidden_size, device=device)
+    states = torch.randn(ids.numel(), CONFIG.rounds, CONFIG.hidden_size).to(device, dtype)
     rooflines = {
         "layers": partial(step, layers_alone, model, ids),
         "head": bare_matmuls(states, model.lm_head.weight, len(states) * CONFIG.rounds, True),

@@ -78,6 +78,8 @@ def cells(row: Row) -> dict[str, str]:
     if row.baselines:
         found["best baseline"] = f"{duration(row.seconds(row.best_baseline))} ({row.best_baseline})"
         found["speed-up"] = f"{row.speed_up:.2f}x"
+    if "passes_a_token" in ours:
+        found["passes a token"] = f"{ours['passes_a_token']:.2f}"
     for roofline in row.contenders.keys() & ROOFLINES:
         found["over the roofline"] = f"{row.seconds('fastexit') / row.seconds(roofline):.2f}x"
     if "peak_bytes" in row.contenders["fastexit"]:
