@@ -5,7 +5,7 @@ from functools import partial
 import fastexit as fx
 import pytest
 import torch
-from fastexit.ops.build import HAS_BFLOAT16_PRODUCTS
+from fastexit.ops.build import HAS_BFLOAT16_MATMUL
 from fastexit.ops.head_chunks import cross_entropy_in_place, empty_operand
 
 from benchmarks.baselines import head as baselines
@@ -21,7 +21,7 @@ EMULATED_TOKENS = 384
 
 def is_emulated(dtype, device):
     """Such a CPU takes 4 to 200 times as long for such a matmul, so fastexit uses float32."""
-    return dtype != "float32" and device == "cpu" and not HAS_BFLOAT16_PRODUCTS
+    return dtype != "float32" and device == "cpu" and not HAS_BFLOAT16_MATMUL
 
 
 def make_job(tokens, dtype, device):

@@ -46,7 +46,7 @@ def test_a_card_is_asked_only_for_matmuls_that_it_has(monkeypatch, capability, d
 
 @pytest.mark.parametrize("has_matmul", [False, True])
 def test_both_routes_of_a_cpu_agree_with_torch(monkeypatch, has_matmul):
-    monkeypatch.setattr(head_chunks, "HAS_BFLOAT16_PRODUCTS", has_matmul)
+    monkeypatch.setattr(head_chunks, "HAS_BFLOAT16_MATMUL", has_matmul)
     monkeypatch.setattr(head_chunks, "_TILE_ROWS", 32)
     head = make_head(dtype=torch.bfloat16)
     with torch.profiler.profile(record_shapes=True) as profile:

@@ -1,4 +1,4 @@
-"""Path arguments, and atomic writes: a temporary file, the draft, is renamed over the target."""
+"""Path arguments, and atomic writes: a temporary file is renamed over the target."""
 
 import errno
 import os
@@ -75,21 +75,21 @@ def locked(path: Path) -> Iterator[None]:
             return
 
 
-def remove_drafts(folder: Path) -> None:
+def remove_temporaries(folder: Path) -> None:
     if folder.exists():
         shutil.rmtree(folder)
 
 
 @contextmanager
-def drafting(draft: Path, target: Path) -> Iterator[Path]:
-    """Once written, `draft` is on disk, with the mode that a plain write of `target` leaves."""
-    draft.touch()
+def writing_durably(temporary: Path, target: Path) -> Iterator[Path]:
+    """Once written, `temporary` is on disk, with the mode that a plain write of `target` leaves."""
+    temporary.touch()
     # safetensors would leave a file that only its owner can read.
-    mode = (target if target.exists() and not target.is_symlink() else draft).stat().st_mode
-    yield draft
-    with draft.open("rb+") as file:
+    mode = (target if target.exists() and not target.is_symlink() else temporary).stat().st_mode
+    yield temporary
+    with temporary.open("rb+") as file:
         os.fsync(file.fileno())
-    draft.chmod(mode)
+    temporary.chmod(mode)
 
 
 @contextmanager
@@ -98,24 +98,24 @@ def replacing(path: AnyPath) -> Iterator[Path]:
     target = Path(os.path.realpath(as_path(path)))
     check_target(path, target)
     # A folder, since safetensors makes a temporary file of its own beside the one it is given.
-    drafts = target.with_name(f".{zlib.crc32(os.fsencode(target.name)):08x}.tmp")
-    with reported_as(path), locked(drafts.with_suffix(".lock")):
-        remove_drafts(drafts)
+    temporaries = target.with_name(f".{zlib.crc32(os.fsencode(target.name)):08x}.tmp")
+    with reported_as(path), locked(temporaries.with_suffix(".lock")):
+        remove_temporaries(temporaries)
         try:
-            drafts.mkdir()
-            with drafting(drafts / target.name, target) as draft:
-                yield draft
-            draft.replace(target)
+            temporaries.mkdir()
+            with writing_durably(temporaries / target.name, target) as temporary:
+                yield temporary
+            temporary.replace(target)
         finally:
-            remove_drafts(drafts)
+            remove_temporaries(temporaries)
 
 
-def write_tensors(draft: Path, tensors: Mapping[str, Tensor], metadata: dict[str, str]) -> None:
+def write_tensors(temporary: Path, tensors: Mapping[str, Tensor], metadata: dict[str, str]) -> None:
     from safetensors import SafetensorError
     from safetensors.torch import save_file
 
     try:
-        save_file({name: x.contiguous() for name, x in tensors.items()}, draft, metadata)
+        save_file({name: x.contiguous() for name, x in tensors.items()}, temporary, metadata)
     except SafetensorError as error:  # Such as a full disk. `reported_as` adds the user's path.
         raise OSError(errno.EIO, str(error)) from None
 

@@ -18,7 +18,7 @@ from torch import Tensor, nn
 
 from fastexit.ops import fused
 from fastexit.ops.allocation import REAL_TYPES
-from fastexit.ops.build import HAS_BFLOAT16_PRODUCTS, HAS_NATIVE, IS_AMD, build_info
+from fastexit.ops.build import HAS_BFLOAT16_MATMUL, HAS_NATIVE, IS_AMD, build_info
 from fastexit.ops.decode import INT8_INPUTS, decode_linear
 from fastexit.ops.launch import cuda_kernels_overlap_on, has_kernels
 
@@ -30,7 +30,7 @@ _INSTRUCTION_SET = build_info().instruction_set if HAS_NATIVE else ""
 _SINGLE_ROWS = {"avx2": 256 if IS_AMD else 64, "avx512": 128 if IS_AMD else 32}.get(
     _INSTRUCTION_SET, 0
 )
-_HALF_ROWS = _SINGLE_ROWS and (16 if HAS_BFLOAT16_PRODUCTS else inf)
+_HALF_ROWS = _SINGLE_ROWS and (16 if HAS_BFLOAT16_MATMUL else inf)
 _MOST_ROWS = {torch.float32: _SINGLE_ROWS, torch.bfloat16: _HALF_ROWS, torch.float16: _HALF_ROWS}
 _MOST_CUDA_ROWS = {torch.bfloat16: 32, torch.float16: 32}
 

@@ -31,7 +31,7 @@ class Passes:
         rows = [row for row, token in enumerate(tokens) if token.is_open]
         decision, hidden, logits = self._decide(tokens, rows, tensors_of(before)[0])
 
-        chosen = []  # Places in `rows`.
+        chosen = []  # Indices into `rows`.
         for k, (row, stops, index) in enumerate(zip(rows, *decision[:2], strict=True)):
             token = tokens[row]
             token.is_open, token.index = not stops, index
@@ -94,8 +94,8 @@ class Passes:
             return None
         own = [tokens[row] for row in rows]
         hidden: Tensor = self._runner.run("coda", own, self._rows_of_state(rows))
-        places = {row: place for place, row in enumerate(rows)}
-        return take([hidden], [places[row] for row in wanted])[0] if wanted else None
+        index_of = {row: k for k, row in enumerate(rows)}
+        return take([hidden], [index_of[row] for row in wanted])[0] if wanted else None
 
     def _choose(self, tokens: list[Token], logits: Tensor) -> None:
         keys = [token.noise_key() for token in tokens]

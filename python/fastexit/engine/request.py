@@ -104,8 +104,8 @@ class Sequence:
     processors: list[Callable[..., Any]]
     criteria: list[Callable[..., Any]]
     reused: Request | None
-    place: int = -1
-    """Its slot in the KV cache."""
+    batch_index: int = -1
+    """Its row in the KV cache's table."""
     weights: object = None
     """Identifies the model's weights at the time when this sequence joined."""
     started: int = 0

@@ -50,7 +50,9 @@ class Prefixes:
         if not self._most_bytes:
             return
         caches = self._runner.caches
-        slots = {stage: cache.copy_out(sequence.place, length) for stage, cache in caches.items()}
+        slots = {
+            stage: cache.copy_out(sequence.batch_index, length) for stage, cache in caches.items()
+        }
         size = sum(sum(map(len, own)) * caches[stage].slot_bytes for stage, own in slots.items())
         sequence.request._prefix = number = next(self._numbers)
         self._kept[number] = _Prefix(sequence.ids[:length], slots, size, sequence.weights)
@@ -70,7 +72,7 @@ class Prefixes:
         pairs = list(zip(prefix.ids, sequence.ids[:-1], strict=False))
         sequence.started = next((k for k, (a, b) in enumerate(pairs) if a != b), len(pairs))
         for stage, cache in self._runner.caches.items():
-            cache.copy_in(sequence.place, prefix.slots[stage][: sequence.started])
+            cache.copy_in(sequence.batch_index, prefix.slots[stage][: sequence.started])
 
     def _release(self, number: int) -> None:
         if (prefix := self._kept.pop(number, None)) is not None:

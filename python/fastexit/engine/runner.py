@@ -34,11 +34,11 @@ class _CachedContext(Context):
         seeds: Tensor,
     ) -> None:
         super().__init__(stage, positions, rounds)
-        self._plan, self._seeds, self.draws = plan, seeds, 0
+        self._plan, self._seeds, self.rand_calls = plan, seeds, 0
 
     def rand(self, *shape: int) -> Tensor:
-        self.draws += 1
-        stream = (self.draws * 4 + _STAGES.index(self.stage)) * 2**16 + self.round_index
+        self.rand_calls += 1
+        stream = (self.rand_calls * 4 + _STAGES.index(self.stage)) * 2**16 + self.round_index
         counters = torch.arange(prod(shape), device=self.positions.device)
         bits = random_bits(*noise_key(self._seeds, self.positions, stream), counters)
         return ((bits >> 9).float() + 0.5).mul_(2.0**-23).view(-1, *shape)
@@ -59,7 +59,7 @@ def _call(
     model: Model, stage: Stage, inputs: State, plan: Any, *numbers: Tensor
 ) -> tuple[Any, list[int], int]:
     ctx = _CachedContext(stage, plan, *numbers)
-    return run_stage(model, stage, inputs, ctx), ctx.layers, ctx.draws
+    return run_stage(model, stage, inputs, ctx), ctx.layers, ctx.rand_calls
 
 
 @cache
@@ -127,9 +127,12 @@ class Runner:
         rounds, positions = [x.round for x in tokens], [x.position for x in tokens]
         slots, lines = [HIDDEN] * len(tokens), [0] * len(tokens)
         if cache is not None:
-            places = [x.sequence.place for x in tokens]
+            sequences = [x.sequence.batch_index for x in tokens]
             stored = lines if stage == "coda" and self.has_one_coda else rounds
-            slots, lines = cache.assign(places, positions, stored), cache.lines_of(places, stored)
+            slots, lines = (
+                cache.assign(sequences, positions, stored),
+                cache.lines_of(sequences, stored),
+            )
         seeds = [x.sequence.model_seed for x in tokens]
         numbers = as_table([slots, lines, positions, rounds, seeds], self._device)
         runs = [] if cache is None else long_runs(lines)
@@ -144,14 +147,14 @@ class Runner:
             plan = PromptPlan(plan, runs, slots, positions) if runs else plan
         call = _call_compiled if self._compiles and not is_plain else _call
         with self.matmuls(), (meter := self._meter(stage)) or nullcontext():
-            result, layers, draws = call(self._model, stage, inputs, plan, *own[2:])
+            result, layers, rand_calls = call(self._model, stage, inputs, plan, *own[2:])
         if meter is not None:
             self.meters[stage], self._layers[stage] = meter, layers
             if not layers:
                 self.caches.pop(stage, None)
         elif layers != self._layers[stage]:
             check_layers(stage, self._layers[stage], layers)
-        self.is_random |= draws > 0
+        self.is_random |= rand_calls > 0
         return result
 
     def _meter(self, name: str) -> Meter | None:
@@ -186,9 +189,9 @@ class Runner:
             self.meters["head"] = meter
         return logits
 
-    def truncate(self, place: int, length: int) -> None:
+    def truncate(self, sequence: int, length: int) -> None:
         for own in self.caches.values():
-            own.truncate(place, length)
+            own.truncate(sequence, length)
 
     def shrink(self) -> None:
         for own in self.caches.values() if self.graphs is None else ():

@@ -107,7 +107,7 @@ class Engine:
         self._stride = Stride(rounds, rule.runs_every_round)
         self._waiting: deque[Sequence] = deque()
         self._active: list[Sequence] = []
-        self._free_places: list[int] = []
+        self._free_batch_indices: list[int] = []
         self._is_stride_stale = True
         self._identity = object()  # For requests, which must not keep the engine alive.
         self.passes = self.prompt_passes = 0
@@ -260,7 +260,11 @@ class Engine:
                     self._passes.exit_rule.admit(sequence)
                 if sequence.reused is not None and self._active:
                     self._note_weights()
-                sequence.place = self._free_places.pop() if self._free_places else len(self._active)
+                sequence.batch_index = (
+                    self._free_batch_indices.pop()
+                    if self._free_batch_indices
+                    else len(self._active)
+                )
                 sequence.weights, earlier, sequence.reused = self._weights, sequence.reused, None
                 if earlier is not None:
                     self._prefixes.start(sequence, earlier)
@@ -285,7 +289,7 @@ class Engine:
             if not (draws_exits or self._runs_alone or sequence.request.error):
                 self._prefixes.keep(sequence, length)
             self._roll_back(sequence, 0)
-            self._free_places.append(sequence.place)
+            self._free_batch_indices.append(sequence.batch_index)
             self._is_stride_stale = True
             del sequence.request  # Tokens of the last pass still refer to the sequence.
         self._prefixes.collect()
@@ -382,7 +386,7 @@ class Engine:
         if length < sequence.started:
             sequence.tokens = [token for token in sequence.tokens if token.position < length]
             sequence.started = length
-            self._runner.truncate(sequence.place, length)
+            self._runner.truncate(sequence.batch_index, length)
 
     def _finalize(self, sequence: Sequence) -> bool:
         """A choice is final once its token has exited, and is itself final."""

@@ -200,8 +200,8 @@ class Recording:
             "by_names": self.by.names if isinstance(self.by, Names) else None,
             "local_clusters": clusters.is_local(self.cluster),
         }
-        with replacing(path) as draft:
-            write_tensors(draft, tensors, {"fastexit": json.dumps(metadata)})
+        with replacing(path) as temporary:
+            write_tensors(temporary, tensors, {"fastexit": json.dumps(metadata)})
 
     @staticmethod
     def load(path: AnyPath, *, cache_rule: str | None = None) -> "Recording":

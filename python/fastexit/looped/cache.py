@@ -223,9 +223,9 @@ class Plan:
         keys, values = self.cache.pool(layer, key, value)
         if not query.dtype is key.dtype is value.dtype is keys.dtype:
             query, key, value = (x.to(keys.dtype) for x in (query, key, value))
-        places = self.slots, self.table, self.lines, self.positions
+        indices = self.slots, self.table, self.lines, self.positions
         read: Tensor = cached_attention(
-            query, key, value, keys, values, *places, scale, window or 0
+            query, key, value, keys, values, *indices, scale, window or 0
         )
         return read
 
@@ -247,7 +247,9 @@ class PromptPlan:
         self._single, self._whole = (as_indices(part, device) for part in parts)
         self._writers = as_indices([k for k in sorted(in_runs) if slots[k] != HIDDEN], device)
         order = [k for part in (*parts, *self._partial) for k in part]
-        self._places = as_indices(order, device).argsort() if order != sorted(order) else None
+        self._inverse_order = (
+            as_indices(order, device).argsort() if order != sorted(order) else None
+        )
         owners = as_indices([run.start for run in whole for _ in run], torch.device("cpu"))
         self._grid = RaggedGrid(owners, plan.positions[self._whole])
 
@@ -266,8 +268,8 @@ class PromptPlan:
         for pool, new in ((keys, key), (values, value)):
             pool.index_copy_(0, plan.slots[self._writers], _rows(new, self._writers))
         if len(self._single):
-            places = plan.slots, plan.lines, plan.positions
-            own = Plan(plan.cache, plan.table, *(x[self._single] for x in places))
+            indices = plan.slots, plan.lines, plan.positions
+            own = Plan(plan.cache, plan.table, *(x[self._single] for x in indices))
             q, k, v = (x[self._single] for x in heads)
             parts.append(own(layer, q, k, v, scale, window))
         if len(self._whole):
@@ -276,7 +278,7 @@ class PromptPlan:
         parts += [self._read(run, query, keys, values, scale, window) for run in self._partial]
         with without_autocast(query):
             read = torch.cat([x.to(keys.dtype) for x in parts]) if len(parts) > 1 else parts[0]
-        return read if self._places is None else read.index_select(0, self._places)
+        return read if self._inverse_order is None else read.index_select(0, self._inverse_order)
 
     def _read(
         self,

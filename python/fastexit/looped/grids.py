@@ -27,7 +27,7 @@ class Grid(Protocol):
 class DenseGrid:
     """Sequences of one length. It reads no values, so it can be compiled.
 
-    `ranks` is each token's place in its sequence, where tokens may be missing or padding.
+    `ranks` is each token's index in its sequence, where tokens may be missing or padding.
     """
 
     def __init__(self, batch: int, tokens: int, ranks: Tensor | None = None) -> None:
@@ -76,10 +76,10 @@ class RaggedGrid:
     """
 
     def __init__(self, rows: Tensor, ranks: Tensor) -> None:
-        """Each token's sequence, in order and on the CPU; and its place there, on the device."""
+        """Each token's sequence, in order and on the CPU; and its index there, on the device."""
         self._ranks, device = ranks, ranks.device
         _, sequence, counts = rows.unique_consecutive(return_inverse=True, return_counts=True)
-        self._cells = self._places = None
+        self._cells = self._token_cells = None
         self._shapes = [(len(counts), len(rows) // max(len(counts), 1))]
         if not counts.diff().any():
             return
@@ -93,13 +93,16 @@ class RaggedGrid:
             first_cells[members] = sum(len(earlier) for earlier in cells) + offsets
             cells.append((starts[members, None] + columns).flatten())
             self._shapes.append((len(own), columns.shape[1]))
-        places = torch.arange(len(rows), device="cpu") + (first_cells - starts)[sequence]
-        self._cells, self._places = upload(torch.cat(cells), device), upload(places, device)
+        token_cells = torch.arange(len(rows), device="cpu") + (first_cells - starts)[sequence]
+        self._cells, self._token_cells = (
+            upload(torch.cat(cells), device),
+            upload(token_cells, device),
+        )
 
     def attend(
         self, query: Tensor, key: Tensor, value: Tensor, scale: float, window: int | None
     ) -> Tensor:
-        if self._cells is None or self._places is None:
+        if self._cells is None or self._token_cells is None:
             return DenseGrid(*self._shapes[0], self._ranks).attend(query, key, value, scale, window)
         sizes = [sequences * longest for sequences, longest in self._shapes]
         parts = [
@@ -109,7 +112,7 @@ class RaggedGrid:
             DenseGrid(shape[0], shape[1], ranks).attend(queries, keys, values, scale, window)
             for shape, ranks, queries, keys, values in zip(self._shapes, *parts, strict=True)
         ]
-        return (read[0] if len(read) == 1 else torch.cat(read)).index_select(0, self._places)
+        return (read[0] if len(read) == 1 else torch.cat(read)).index_select(0, self._token_cells)
 
 
 class MaskedGrid(DenseGrid):

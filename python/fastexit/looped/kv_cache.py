@@ -97,18 +97,20 @@ class KVCache:
         The plan is made on the host. CPU tensors are welcome with any cache, and save a sync.
         """
         sequences = _on_host("rows", rows, None, self.batch, "batch")
-        places = _on_host("positions", positions, len(sequences), self.max_tokens, "max_tokens")
+        listed_positions = _on_host(
+            "positions", positions, len(sequences), self.max_tokens, "max_tokens"
+        )
         is_later_round = False
         if not isinstance(round_index, Tensor):
             is_later_round = as_int("round_index", round_index) > 0
             round_index = torch.full((len(sequences),), round_index, device="cpu")
         rounds = _on_host("round_index", round_index, len(sequences), self.rounds, "rounds")
-        for before, after in pairwise(zip(sequences, places, rounds, strict=True)):
+        for before, after in pairwise(zip(sequences, listed_positions, rounds, strict=True)):
             if before[:2] >= after[:2]:
                 raise ValueError("tokens must be sorted by row and then by position, each once")
             if before[0] == after[0] and before[2] != after[2]:
                 raise ValueError("round_index must be the same for the tokens of one sequence")
-        plan = CachedAttention(self, sequences, places, rounds)
+        plan = CachedAttention(self, sequences, listed_positions, rounds)
         # A rank with no token left must use the same sharded weights as the others.
         plan.needs_entries &= not is_later_round or self._cache.rule.stores_every_round
         return plan

@@ -20,11 +20,11 @@ from fastexit._core.files import (
     AnyPath,
     as_path,
     check_target,
-    drafting,
     locked,
-    remove_drafts,
+    remove_temporaries,
     reported_as,
     write_tensors,
+    writing_durably,
 )
 from fastexit.models.weights import some, unwrapped
 
@@ -181,7 +181,7 @@ def _finish_or_undo(folder: Path) -> None:
         for path in _old_shards(folder):
             path.unlink()
         (staging / CONFIG).replace(folder / CONFIG)
-    remove_drafts(staging)
+    remove_temporaries(staging)
 
 
 def _has_content(path: Path, content: bytes) -> bool:
@@ -195,16 +195,16 @@ def _save(folder: Path, settings: Settings, weights: Mapping[str, Tensor]) -> No
         settings = {GENERATION: {}} | settings
     contents = {name: to_text(content).encode() for name, content in settings.items()}
     staging.mkdir()
-    with drafting(staging / WEIGHTS, folder / WEIGHTS) as draft:
-        write_tensors(draft, weights, {"format": "pt"})
+    with writing_durably(staging / WEIGHTS, folder / WEIGHTS) as temporary:
+        write_tensors(temporary, weights, {"format": "pt"})
     if not _old_shards(folder) and all(_has_content(folder / x, contents[x]) for x in contents):
         # Only the weights changed. config.json stays, so one rank can load while others save.
         (staging / WEIGHTS).replace(folder / WEIGHTS)
         return
     for name in sorted(contents, key=CONFIG.__eq__):
-        with drafting(staging / "part", folder / name) as draft:
-            draft.write_bytes(contents[name])
-        draft.replace(staging / name)
+        with writing_durably(staging / "part", folder / name) as temporary:
+            temporary.write_bytes(contents[name])
+        temporary.replace(staging / name)
     (folder / CONFIG).unlink(missing_ok=True)
 
 

@@ -10,7 +10,7 @@ from fastexit._core.checks import check_choice
 HAS_NATIVE = find_spec("fastexit._native") is not None
 if HAS_NATIVE:
     from fastexit import _native
-HAS_BFLOAT16_PRODUCTS = HAS_NATIVE and _native.has_bfloat16_products
+HAS_BFLOAT16_MATMUL = HAS_NATIVE and _native.has_bfloat16_products
 IS_AMD = HAS_NATIVE and _native.is_amd
 
 

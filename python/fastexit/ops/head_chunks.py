@@ -9,7 +9,7 @@ from torch import Tensor
 
 from fastexit._core.head import Head, Targets
 from fastexit.ops.allocation import quickly
-from fastexit.ops.build import HAS_BFLOAT16_PRODUCTS
+from fastexit.ops.build import HAS_BFLOAT16_MATMUL
 from fastexit.ops.launch import has_kernels, launch
 from fastexit.ops.row_layout import DTYPE_NAMES
 from fastexit.ops.signals import readout_signals
@@ -86,7 +86,7 @@ def _is_emulated(operand: Tensor) -> bool:
     is_bfloat16 = operand.dtype is torch.bfloat16
     if operand.is_cuda:
         return is_bfloat16 and torch.cuda.get_device_capability(operand.device) < (8, 0)
-    return operand.is_cpu and operand.itemsize == 2 and not (is_bfloat16 and HAS_BFLOAT16_PRODUCTS)
+    return operand.is_cpu and operand.itemsize == 2 and not (is_bfloat16 and HAS_BFLOAT16_MATMUL)
 
 
 def _tiles(length: int) -> list[slice]:
