@@ -205,6 +205,8 @@ def test_geometric_prior():
     for arguments, message in [((0, 4), "rate"), ((0.5, 0), "rounds"), ((0.5, 5000), "underflows")]:
         with pytest.raises(ValueError, match=message):
             geometric_prior(*arguments)
+    with pytest.raises(TypeError, match="dtype must be None or one of"):
+        geometric_prior(0.2, 4, dtype=torch.int64)
 
 
 def test_tensor_weights_anneal_in_one_compiled_graph(device):

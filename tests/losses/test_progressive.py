@@ -69,6 +69,8 @@ def test_bad_input():
         progressive_loss(max, 0, abs, max_rounds=2, alpha=2)
     with pytest.raises(ValueError, match="max_rounds must be at least 1"):
         progressive_loss(max, 0, abs, max_rounds=0)
+    with pytest.raises(TypeError, match="group must be a process group"):
+        progressive_loss(max, 0, abs, max_rounds=2, group=0)
 
 
 def trained_weight(rank, wrapper, alpha):

@@ -116,6 +116,11 @@ def test_bad_arguments(kind):
         kind(4, 0)
 
 
+def test_a_scale_must_be_finite():
+    with pytest.raises(ValueError, match="must be finite, got nan"):
+        ExpertChoiceRouter(4, 3, scale=torch.nan)
+
+
 @pytest.mark.parametrize("name", ROUTERS)
 def test_the_example_learns(name):
     model, strings = RoutedModel(*ROUTERS[name]), torch.randint(SYMBOLS, (64, LENGTH))

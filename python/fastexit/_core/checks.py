@@ -5,6 +5,7 @@ from numbers import Integral, Real
 from typing import Any, cast
 
 import torch
+import torch.distributed as dist
 from torch import Tensor
 from torch.fx.experimental.proxy_tensor import get_proxy_mode
 
@@ -111,3 +112,14 @@ def assert_values(requirement: str, tensor: Tensor, is_bad: Callable[[Tensor], T
         assert_in_graph(~is_bad(tensor).any(), requirement)
     else:
         check_values(requirement, tensor, is_bad)
+
+
+def check_float_dtype(dtype: object) -> None:
+    if dtype is not None and not (isinstance(dtype, torch.dtype) and dtype in FLOAT_DTYPES):
+        expected = ", ".join(map(str, FLOAT_DTYPES))
+        raise TypeError(f"dtype must be None or one of {expected}, got {dtype!r}")
+
+
+def check_group(group: object) -> None:
+    if group is not None and not isinstance(group, dist.ProcessGroup):
+        raise TypeError(f"group must be a process group, got {type(group).__name__}")

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 from torch.utils.module_tracker import ModuleTracker
 
-from fastexit._core.checks import INTEGER_DTYPES, as_int, as_tensor, check_dtype
+from fastexit._core.checks import INTEGER_DTYPES, as_int, as_tensor, check_dtype, check_float_dtype
 from fastexit._core.gates import MAX_ROUNDS
 from fastexit._core.limits import MAX_CACHE_BYTES, MAX_LAYERS, as_size
 from fastexit.looped.cache import LONG_RUN, PagedCache, Plan, PromptPlan, as_table, long_runs
@@ -15,7 +15,6 @@ from fastexit.looped.context import check_heads
 from fastexit.looped.grids import DenseGrid
 from fastexit.looped.rules import CacheRule, as_rule
 from fastexit.looped.unroll import REENTRANT_CHECKPOINTING
-from fastexit.runtime.arguments import check_float_dtype
 
 
 class KVCache:

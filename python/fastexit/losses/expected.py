@@ -5,7 +5,7 @@ from math import log, log1p
 import torch
 from torch import Tensor
 
-from fastexit._core.checks import as_float, as_int, check_choice
+from fastexit._core.checks import as_float, as_int, check_choice, check_float_dtype
 from fastexit._core.gates import MAX_ROUNDS, TAILS, Gates, Tail, parse_gates
 from fastexit._core.objective import (
     LossTail,
@@ -93,6 +93,7 @@ def geometric_prior(
     """
     rate, rounds = as_float("rate", rate), as_int("rounds", rounds)
     check_choice("tail", tail, TAILS)
+    check_float_dtype(dtype)
     if not 0 < rate <= 1:
         raise ValueError(f"rate must be in (0, 1], got {rate}")
     if not 1 <= rounds <= MAX_ROUNDS:

@@ -9,7 +9,7 @@ import torch.distributed as dist
 from torch import Tensor
 
 from fastexit._core.autocast import without_gradients
-from fastexit._core.checks import as_float, check_generator
+from fastexit._core.checks import as_float, check_generator, check_group
 from fastexit._core.compiling import one_graph_per_round
 from fastexit._core.gates import MAX_ROUNDS
 from fastexit._core.limits import as_size
@@ -69,6 +69,7 @@ def progressive_loss(
     if not 0 <= alpha <= 1:
         raise ValueError(f"alpha must be in [0, 1], got {alpha}")
     check_generator(generator)
+    check_group(group)
 
     def run(state: State, rounds: range) -> State:
         with one_graph_per_round(max_rounds):

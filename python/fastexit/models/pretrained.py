@@ -9,6 +9,7 @@ from typing import Any, ClassVar, TypeVar
 import torch
 from torch import Tensor, nn
 
+from fastexit._core.checks import check_float_dtype
 from fastexit._core.files import AnyPath, as_path
 from fastexit.looped.rules import as_rule
 from fastexit.models import checkpoint, defaults, ties, weights
@@ -18,7 +19,6 @@ from fastexit.models.config import Config
 from fastexit.models.defaults import CACHE_RULE, END, OBJECTIVE, POLICY
 from fastexit.models.objective import check_objective, from_json, to_json
 from fastexit.models.trainer import trainer_is_saving
-from fastexit.runtime.arguments import check_float_dtype
 
 Model = TypeVar("Model", bound="Pretrained")
 _NO_LIMIT = 2**31 - 1  # A config.json has no other way to say that positions have none.

@@ -4,10 +4,6 @@ from collections.abc import Sequence
 from math import inf
 from typing import Literal
 
-import torch
-import torch.distributed as dist
-
-from fastexit._core.checks import FLOAT_DTYPES
 from fastexit._core.gates import MAX_ROUNDS
 from fastexit._core.limits import as_size
 
@@ -20,17 +16,6 @@ def as_count(name: str, value: object, least: int = 1) -> int:
 
 def as_rounds(name: str, value: object) -> int:
     return as_size(name, value, MAX_ROUNDS)
-
-
-def check_float_dtype(dtype: object) -> None:
-    if dtype is not None and not (isinstance(dtype, torch.dtype) and dtype in FLOAT_DTYPES):
-        expected = ", ".join(map(str, FLOAT_DTYPES))
-        raise TypeError(f"dtype must be None or one of {expected}, got {dtype!r}")
-
-
-def check_group(group: object) -> None:
-    if group is not None and not isinstance(group, dist.ProcessGroup):
-        raise TypeError(f"group must be a process group, got {type(group).__name__}")
 
 
 def as_sizes(shapes: Shapes) -> list[int]:

@@ -7,10 +7,10 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
-from fastexit._core.checks import as_float
+from fastexit._core.checks import as_float, check_group
 from fastexit._core.compiling import one_graph_per_round
 from fastexit._core.torch_internals import explain_graph_break
-from fastexit.runtime.arguments import Shapes, as_rounds, as_sizes, check_group, fitting_size
+from fastexit.runtime.arguments import Shapes, as_rounds, as_sizes, fitting_size
 from fastexit.runtime.batch import Batch
 from fastexit.runtime.layout import Layout, count_rows
 from fastexit.runtime.masked import refuse_export, run_masked

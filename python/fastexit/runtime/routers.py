@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
+from math import isfinite
 
 import torch
 import torch.distributed as dist
@@ -90,6 +91,10 @@ class ExpertChoiceRouter(nn.Module):
         self.rounds = as_rounds("rounds", rounds)
         self.scale = as_float("scale", scale)
         self.auxiliary_weight = as_float("auxiliary_weight", auxiliary_weight)
+        if not (isfinite(self.scale) and isfinite(self.auxiliary_weight)):
+            raise ValueError(
+                f"scale and auxiliary_weight must be finite, got {scale} and {auxiliary_weight}"
+            )
         self._was_causal = False
         self.score = nn.Linear(as_size("hidden_size", hidden_size), rounds, bias=False)
 

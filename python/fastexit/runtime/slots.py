@@ -7,10 +7,10 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from fastexit._core.checks import as_float, check_device, check_generator, check_values
+from fastexit._core.checks import as_float, check_device, check_generator, check_group, check_values
 from fastexit._core.gates import check_gate_values
 from fastexit.losses.halting import parse_halt_gate
-from fastexit.runtime.arguments import as_count, as_rounds, check_group
+from fastexit.runtime.arguments import as_count, as_rounds
 from fastexit.runtime.layout import Layout, check_like, check_rows, count_rows, join_rows
 from fastexit.runtime.ranks import any_rank
 
