@@ -272,3 +272,11 @@ def test_callables_that_change_nothing_change_no_sample(device, policy):
 
     expected, made = sample(), sample(stopping_criteria=lambda *_: False)
     assert made.tokens.equal(expected.tokens) and made.index.equal(expected.index)
+
+
+def test_a_length_by_another_name_is_explained():
+    model, ids = tiny_model(), torch.tensor([[1]])
+    with pytest.raises(TypeError, match="Pass max_new_tokens, which does not count the prompt"):
+        model.generate(ids, max_length=9)
+    with pytest.raises(TypeError, match="max_new_tokens must be an integer"):
+        model.generate(ids)

@@ -1,5 +1,7 @@
 """Models whose tokens meet outside `ctx.attend`, and models that change under an engine."""
 
+from functools import partial
+
 import fastexit as fx
 import pytest
 import torch
@@ -33,6 +35,20 @@ class NormOverTokens(Sandwich):
         return start, inputs - inputs.mean(0)
 
 
+class OneRoundForTheCall(Sandwich):
+    def run_round(self, state, ctx):
+        return state[0] + state[1] * int(ctx.round_index[0]), state[1]
+
+
+class InputsOnSelf(Sandwich):
+    def run_prelude(self, ids, ctx):
+        start, self.inputs = super().run_prelude(ids, ctx)
+        return start, self.inputs
+
+    def run_round(self, state, ctx):
+        return state[0] + self.inputs, state[1]
+
+
 class OwnNoise(Sandwich):
     def run_prelude(self, ids, ctx):
         start, inputs = super().run_prelude(ids, ctx)
@@ -42,13 +58,19 @@ class OwnNoise(Sandwich):
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
 @pytest.mark.parametrize(
     "kind, stage",
-    [(RowNumbersAsPositions, "round"), (OwnAttention, "coda"), (NormOverTokens, "prelude")],
+    [
+        (RowNumbersAsPositions, "round"),
+        (OwnAttention, "coda"),
+        (NormOverTokens, "prelude"),
+        (OneRoundForTheCall, "round"),
+        (InputsOnSelf, "round"),
+    ],
 )
 def test_tokens_that_meet_outside_attend_are_refused(kind, stage, dtype):
     model = kind().to(dtype)
-    for _ in range(2):
+    for call in (model, partial(model.generate, max_new_tokens=2)) * 2:
         with pytest.raises(ValueError, match=f"run_{stage} gives a token another result.*arange"):
-            model.generate(torch.tensor([[1, 2]]), 2)
+            call(torch.tensor([[1, 2]]))
 
 
 def test_noise_is_not_mistaken_for_it_and_the_generator_is_left_alone():

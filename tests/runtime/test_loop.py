@@ -317,6 +317,7 @@ def test_a_state_that_changes_is_refused(change, message, shapes, grad):
         ({"state": (torch.ones(3), [4, 5, 6])}, TypeError, "holds a int"),
         ({"state": torch.eye(3).to_sparse()}, TypeError, "must be dense"),
         ({"policy": 0.5}, TypeError, "must be a policy"),
+        ({"policy": "policy.json"}, TypeError, "call fastexit.policies.load"),
         ({"policy": policies.MostConfident()}, TypeError, "cannot run live"),
         ({"max_rounds": 0}, ValueError, "at least 1"),
         ({"max_rounds": 10**9}, ValueError, "at most 65536, got 1000000000"),

@@ -118,7 +118,7 @@ def test_bad_arguments(kind):
 
 def test_a_scale_must_be_finite():
     with pytest.raises(ValueError, match="must be finite, got nan"):
-        ExpertChoiceRouter(4, 3, scale=torch.nan)
+        fx.ExpertChoiceRouter(4, 3, scale=torch.nan)
 
 
 @pytest.mark.parametrize("name", ROUTERS)

@@ -29,7 +29,7 @@ _PROCESSORS = {
     "typical_p": "TypicalLogitsWarper",
 }
 _CRITERIA = {"max_time": "MaxTimeCriteria", "stop_strings": "StopStringCriteria"}
-# What to do in place of each keyword of transformers' generate.
+# What to do in place of each keyword of transformers' generate, or of vLLM's.
 _ALTERNATIVES = {
     **{key: f"Pass logits_processor=transformers.{x}(...)" for key, x in _PROCESSORS.items()},
     **{key: f"Pass stopping_criteria=transformers.{x}(...)" for key, x in _CRITERIA.items()},
@@ -45,10 +45,12 @@ _ALTERNATIVES = {
     "do_sample": "To sample, pass a temperature above 0, such as temperature=1.0. 0 is greedy",
     "generation_config": "Pass its settings as keywords, such as temperature= and top_p=",
     "max_length": "Pass max_new_tokens, which does not count the prompt",
+    "max_tokens": "Pass max_new_tokens",
     "num_return_sequences": "Repeat each prompt with input_ids.repeat_interleave(n, 0)",
     "pad_token_id": "Leave it out: a finished row is padded with an end token, at index -1",
     "past_key_values": "To continue from a cached prefix, use Engine.add(reuse=)",
     "return_dict_in_generate": "Leave it out, and read the result's .tokens",
+    "seed": "Pass generator=torch.Generator().manual_seed(seed)",
     "token_type_ids": "Give the tokenizer return_token_type_ids=False",
     "use_cache": "Leave it out: the KV cache is always used",
 }
@@ -84,7 +86,7 @@ def decoding_loop(
         if fewest < most or RULES[rule].stores_every_round != loop.rule.stores_every_round:
             raise ValueError(
                 f"{chosen!r} was calibrated under the cache rule {rule!r}, and its limit does not "
-                f"hold under {loop.rule.name!r}. Calibrate it again under that rule, or decode "
+                f"hold under {loop.rule.name!r}. Calibrate it under {loop.rule.name!r}, or decode "
                 f"with cache_rule={rule!r}. To run it with no limit, pass policy.for_rule(None)"
             )
     rounds = int(min(most, loop.rounds))

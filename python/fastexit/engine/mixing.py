@@ -1,32 +1,35 @@
 """Refuses a model whose tokens affect each other outside `ctx.attend`.
 
 Such a model may train well: RoPE from `torch.arange` is right for whole sequences. It would then
-decode wrong tokens without any error, since a pass holds a few tokens of many sequences.
+decode wrong tokens without any error, since a pass holds a few tokens of many sequences and rounds.
 """
 
 from contextlib import suppress
 from copy import copy
 from math import prod
-from typing import cast
+from typing import Literal, cast
 from weakref import WeakSet
 
 import torch
 from torch import Tensor, nn
 
+from fastexit._core.autocast import without_gradients
 from fastexit._core.torch_internals import has_forward_hooks
+from fastexit.engine.scales import rows_share_a_scale
 from fastexit.looped.context import Context, Stage
-from fastexit.looped.stages import Model, State, run_stage, tensors_of
+from fastexit.looped.stages import Model, State, in_eval_mode, run_stage, tensors_of
 
-# Well above bfloat16's rounding, and well below the change that one step of RoPE makes.
-_TOLERANCE = 0.05
-_checked: WeakSet[nn.Module] = WeakSet()
+# Above what rounding does, and well below the change that one step of RoPE makes.
+_TOLERANCE, _HALF_TOLERANCE = 0.002, 0.05
+# Decoding checks again, since weights that start at zero can hide a fault from the first forward.
+_checked: dict[str, WeakSet[nn.Module]] = {"forward": WeakSet(), "decoding": WeakSet()}
 
 
 class _ProbeContext(Context):
     """Each token attends to itself alone, and all get the same noise."""
 
-    def __init__(self, stage: Stage, positions: Tensor) -> None:
-        super().__init__(stage, positions, torch.zeros_like(positions))
+    def __init__(self, stage: Stage, positions: Tensor, rounds: Tensor) -> None:
+        super().__init__(stage, positions, rounds * (stage != "prelude"))
         self.seen: list[Tensor] = []
 
     def rand(self, *shape: int) -> Tensor:
@@ -46,27 +49,29 @@ class _ProbeContext(Context):
         return value.repeat_interleave(query.shape[1] // value.shape[1], 1)
 
 
-def _trace(model: Model, tokens: list[int], row: int) -> list[tuple[Stage, Tensor]]:
-    """The queries, keys and results of one row. A token's number gives its id and its position."""
-    numbers = torch.tensor(tokens, device=model.device)
-    positions = numbers % (model.max_positions or 64)
-    # The first ids are often special tokens, whose embedding may be zero.
-    state: State = (numbers + model.vocab_size // 2) % model.vocab_size
-    found: list[tuple[Stage, Tensor]] = []
-    for stage in cast(tuple[Stage, ...], ("prelude", "round", "coda")):
-        state = run_stage(model, stage, state, ctx := _ProbeContext(stage, positions))
-        found += [(stage, x[row].float()) for x in (*ctx.seen, *tensors_of(state))]
-    return found
-
-
 def _first_difference(model: Model, token: int, moved: bool) -> Stage | None:
-    """Between two calls with `token`: in the second row, and then, if `moved`, in the first."""
-    second_row = [token - 1, token], 1
-    again = ([token, token + 1], 0) if moved else second_row
-    pairs = zip(_trace(model, *second_row), _trace(model, *again), strict=True)
-    return next(
-        (stage for (stage, x), (_, y) in pairs if (x - y).norm() > _TOLERANCE * x.norm()), None
+    """Between two calls with one token: in the second row, and then, if `moved`, in the first.
+
+    The calls take turns at each stage, so that whatever one leaves on the model reaches the other.
+    """
+    offsets = torch.tensor([[0, 1], [1, 2] if moved else [0, 1]], device=model.device)
+    numbers, rows = offsets + token - 1, (1, 0 if moved else 1)
+    positions, rounds = numbers % (model.max_positions or 64), offsets % model.rounds
+    # The first ids are often special tokens, whose embedding may be zero.
+    states: list[State] = list((numbers + model.vocab_size // 2) % model.vocab_size)
+    is_half = torch.is_autocast_enabled(model.device.type) or any(
+        x.itemsize <= 2 for x in cast(nn.Module, model).parameters()
     )
+    tolerance = _HALF_TOLERANCE if is_half else _TOLERANCE
+    for stage in cast(tuple[Stage, ...], ("prelude", "round", "coda")):
+        found = []
+        for call, row in enumerate(rows):
+            ctx = _ProbeContext(stage, positions[call], rounds[call])
+            states[call] = run_stage(model, stage, states[call], ctx)
+            found.append([x[row].float() for x in (*ctx.seen, *tensors_of(states[call]))])
+        if any((x - y).norm() > tolerance * x.norm() for x, y in zip(*found, strict=True)):
+            return stage
+    return None
 
 
 def _mixing_stage(model: Model) -> Stage | None:
@@ -86,19 +91,24 @@ def _twin(module: nn.Module) -> nn.Module:
     return twin
 
 
-def check_tokens_are_independent(model: Model) -> None:
-    """Runs one token in two rows, beside other tokens. It costs two passes, once for each model."""
-    module, device, stage = cast(nn.Module, model), model.device, None
+def check_tokens_are_independent(model: Model, use: Literal["forward", "decoding"]) -> None:
+    """Runs one token in two rows, beside others. It costs two passes, once a model and use."""
+    module, stage = cast(nn.Module, model), None
     # A hook would see calls that no request made.
-    if module in _checked or any(map(has_forward_hooks, module.modules())):
+    if module in _checked[use] or any(map(has_forward_hooks, module.modules())):
         return
-    # Any other fault shows in the first real pass, which reports it for the user's own input.
-    with torch.random.fork_rng([device] * (device.type == "cuda")), suppress(Exception):
-        stage = _mixing_stage(cast(Model, _twin(module)))
+    # Any other fault shows in the first real call, which reports it for the user's own input.
+    with suppress(Exception), without_gradients(), in_eval_mode(module.modules()):
+        device = model.device
+        with torch.random.fork_rng([device] * (device.type == "cuda")):
+            if not rows_share_a_scale(module, device):
+                stage = _mixing_stage(cast(Model, _twin(module)))
     if stage:
         raise ValueError(
-            f"run_{stage} gives a token another result in another row, or beside other tokens, so "
-            "decoding would be wrong. Take positions from ctx.positions and not from torch.arange, "
-            "and let tokens meet only in ctx.attend"
+            f"run_{stage} gives a token another result in another row, or beside other tokens. One "
+            "call mixes sequences, positions and rounds, so this would give wrong results. Take "
+            "positions from ctx.positions and not from torch.arange, use each token's own "
+            "ctx.round_index, pass tensors on in the state and not on self, and let tokens meet "
+            "only in ctx.attend"
         )
-    _checked.add(module)
+    _checked[use].add(module)

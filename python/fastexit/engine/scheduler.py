@@ -121,9 +121,8 @@ class Engine:
             if rows_share_a_scale(model, self._model.device):
                 self._runs_alone, self._max_sequences = True, 1
                 self._speculate = self._overlaps = False
-            else:
-                with self._matmuls():
-                    check_tokens_are_independent(self._model)
+        with self._matmuls():
+            check_tokens_are_independent(self._model, "decoding")
 
     def add(
         self,

@@ -20,6 +20,7 @@ from fastexit.engine.arguments import (
     refuse_keywords,
 )
 from fastexit.engine.generation import Generation, LockstepEngine, Streamer, complete
+from fastexit.engine.mixing import check_tokens_are_independent
 from fastexit.engine.scheduler import Engine
 from fastexit.evaluation.recording import Recording
 from fastexit.looped.context import Context
@@ -76,6 +77,7 @@ class LoopedModel(TrainerSupport):
     """The exit rule in decoding, unless another is given. A checkpoint may name one."""
     checkpoints_by_layer = False
     """True if the model runs each of its layers through `ctx.checkpoint`."""
+    _is_built_in = False
 
     def __init__(
         self, rounds: int, *, cache_rule: CacheRule = "full", max_positions: int | None = None
@@ -215,6 +217,8 @@ class LoopedModel(TrainerSupport):
         # A compiled graph has fixed shapes, so it computes padding and masks it afterwards.
         is_traced = torch.compiler.is_compiling()
         tokens, ids = self._pack(input_ids, attention_mask, position_ids is None, is_traced)
+        if not (is_traced or self._is_built_in):
+            check_tokens_are_independent(self, "forward")
         documents, targets = Documents(tokens, position_ids, self.max_positions), None
         if labels is not None:
             targets = documents.targets(labels, self.vocab_size)
@@ -309,7 +313,7 @@ class LoopedModel(TrainerSupport):
     def generate(
         self,
         input_ids: Tensor,
-        max_new_tokens: int,
+        max_new_tokens: int | None = None,
         *,
         policy: object = None,
         cache_rule: CacheRule | None = None,
@@ -331,6 +335,7 @@ class LoopedModel(TrainerSupport):
         """Continues each row of `input_ids` through an `Engine`, which explains most arguments.
 
         Args:
+            max_new_tokens: Required.
             attention_mask: False or 0 at padding, which goes on the left.
             generator: Gives each row its seed. Default: torch's default generator.
             logits_processor: As in transformers, it is called once for each column of tokens, on

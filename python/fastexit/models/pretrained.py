@@ -56,6 +56,7 @@ class Pretrained(LoopedModel):
     """Tensors that a checkpoint may store, but the model computes for itself."""
 
     lm_head: Any
+    _is_built_in = True
     _always_copies_shared = True  # accelerate and users give its state dict to safetensors too.
     fastexit_settings = None  # FSDP looks up each name of a state dict on the model.
     _generation_settings: dict[str, Any]

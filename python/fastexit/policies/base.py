@@ -5,6 +5,7 @@ from collections.abc import Callable, Collection
 from copy import copy
 from dataclasses import dataclass, field, fields
 from math import inf
+from os import PathLike
 from typing import Any, ClassVar, TypeVar
 
 import torch
@@ -196,6 +197,8 @@ def as_policy(name: str, value: object) -> Policy:
         return value
     if isinstance(value, type):
         raise TypeError(f"{name} must be an instance, {value.__name__}(...), got the class")
+    if isinstance(value, str | PathLike):
+        raise TypeError(f"{name} must be a policy. To read a file, call fastexit.policies.load")
     if missing := [part for part in ("needs", "start", "step") if not hasattr(value, part)]:
         raise TypeError(
             f"{name} must be a policy, with needs, start and step, "
