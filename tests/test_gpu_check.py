@@ -33,7 +33,7 @@ def gpu_check(*arguments, **environment):
     return subprocess.run(
         [*command, f"CHECK=--rehearse {' '.join(arguments)}"],
         cwd=runner.ROOT,
-        env={**os.environ, **environment},
+        env={**os.environ, "MAKEFLAGS": "", **environment},
         capture_output=True,
         text=True,
     )

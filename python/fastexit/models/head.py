@@ -4,6 +4,7 @@ A plain weight goes through the fused head. Any other module is called on chunks
 """
 
 from dataclasses import replace
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -39,10 +40,14 @@ def plain_weights(head: nn.Module) -> tuple[Tensor, Tensor | None] | None:
     return weight, bias  # type: ignore[return-value]
 
 
+def _sharded_modules(head: nn.Module) -> list[Any]:
+    return [module for module in head.modules() if hasattr(module, "unshard")]
+
+
 def _count_chunks(head: nn.Module, rows: int, hidden: int) -> int:
     # Each call of a head that FSDP shards on its own is a collective. Ranks hold different numbers
     # of tokens, and must make the same number of calls.
-    if any(hasattr(module, "unshard") for module in head.modules()):
+    if _sharded_modules(head):
         return _SHARDED_CHUNKS
     # Each call reads the whole weight, so a chunk's logits may be half as large as the weight.
     return max(1, -(-rows // max(_LEAST_CHUNK_ROWS, hidden // 2)))
@@ -78,6 +83,9 @@ def round_losses(head: nn.Module, states: Tensor, targets: Tensor) -> Tensor:
     """
 
     def of_chunk(rows: Tensor, classes: Tensor) -> Tensor:
+        # The FSDP of torch 2.10 leaves the weights sharded when it recomputes a second chunk.
+        for module in _sharded_modules(head):
+            module.unshard()
         return _cross_entropy(head(rows), classes)
 
     ran, states = _without_nan(states)

@@ -42,7 +42,7 @@ def _cross_entropy(logits: Tensor, classes: Tensor) -> Tensor:
     inside = classes.clamp(0, logits.shape[-1] - 1)
     log_q = logits.to(result_dtype(logits.dtype)).log_softmax(-1)
     picked = log_q.gather(-1, inside.expand(logits.shape[:-1])[..., None])[..., 0]
-    return picked * torch.where(inside == classes, -1, nan)
+    return picked * torch.full_like(picked, -1).masked_fill(inside != classes, nan)
 
 
 def cross_entropy_in_place(

@@ -146,7 +146,8 @@ class Rounds:
         assert self._state_layout is not None
         state = self._state_layout.build(outputs[len(self.mixture) :])
         if self.mix is None:
-            return AdaptiveResult(state, index)
+            # The strict export of torch 2.10 fails on an output that is a field's default.
+            return AdaptiveResult(state, index, None, None)
         *sums, remainder = outputs[: len(self.mixture)]
         sums = [x.to(dtype) for x, dtype in zip(sums, self._mix_dtypes, strict=True)]
         return AdaptiveResult(state, index, self._mix_layout.build(sums), index + 1 + remainder)
