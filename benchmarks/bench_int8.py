@@ -31,7 +31,7 @@ def test_added_loss(benchmark, device):
         score("float32")
         ao.quantize_(model, ao.Int8WeightOnlyConfig(set_inductor_config=False))
         score("int8, torchao's matmul")
-        with few_row_matmuls(model)():
+        with few_row_matmuls(model):
             score("int8, our matmul")
 
     benchmark.pedantic(score_all, rounds=1)

@@ -43,25 +43,38 @@ cpu::Status run_on_cpu(Isa isa, const Args& args, int threads) {
 }
 
 template <class Args, class = void>
-constexpr bool kMayDecline = false;
+constexpr bool kIsCpuOnly = false;
 template <class Args>
-constexpr bool kMayDecline<Args, std::void_t<decltype(&Args::suits_cuda)>> = true;
+constexpr bool kIsCpuOnly<Args, std::enable_if_t<Args::kIsCpuOnly>> = true;
 
 template <class Args>
 cuda::Error run_on_cuda([[maybe_unused]] const Args& args, [[maybe_unused]] int device,
                         [[maybe_unused]] void* stream) {
 #ifdef FASTEXIT_CUDA_ARCHITECTURES
-  const cuda::Error error = cuda::set_device(device);
-  return error ? error : cuda::run(args, stream);
+  if constexpr (kIsCpuOnly<Args>) {
+    return "this op has a kernel for the CPU alone";
+  } else {
+    const cuda::Error error = cuda::set_device(device);
+    return error ? error : cuda::run(args, stream);
+  }
 #else
   return "this build has no CUDA kernels";
 #endif
 }
 
+// Returns whether a CPU kernel met a value outside its range.
 template <class Args>
 bool call_kernel(py::handle values, int device, uintptr_t context, py::handle allocate) {
   Host host(device >= 0, allocate);
-  return launch(host.read_arguments<Args>(values), device, context);
+  const Args args = host.read_arguments<Args>(values);
+  if (device < 0) return launch_on_cpu(args, static_cast<int>(context));
+  // A launch blocks when the stream's queue is full.
+  const py::gil_scoped_release unlocked;
+  if (const cuda::Error error = run_on_cuda(args, device, reinterpret_cast<void*>(context))) {
+    throw std::runtime_error(std::string("fastexit could not launch a CUDA kernel: ") + error);
+  }
+  ++launch_counts[kCudaBackend];
+  return false;
 }
 
 template <class... Args>
@@ -99,14 +112,6 @@ cuda::Error cuda_problem([[maybe_unused]] int device) {
 #endif
 }
 
-bool cuda_kernels_overlap([[maybe_unused]] int device) {
-#ifdef FASTEXIT_CUDA_ARCHITECTURES
-  return !cuda::set_device(device) && cuda::kernels_can_overlap();
-#else
-  return false;
-#endif
-}
-
 void describe_build(py::module_& module) {
   module.attr("version") = FASTEXIT_VERSION;
   module.attr("compiler") = FASTEXIT_COMPILER;
@@ -127,7 +132,7 @@ void describe_build(py::module_& module) {
 
 void define_direct(py::module_& module) {
   py::class_<Direct>(module, "Direct", py::module_local())
-      .def(py::init<py::tuple, py::tuple, py::object, int, py::object, py::object>())
+      .def(py::init<py::tuple, py::tuple, py::object, py::object>())
       .def("linear", &Direct::linear)
       .def("rms_norm", &Direct::rms_norm)
       .def("rotate", &Direct::rotate)
@@ -136,8 +141,10 @@ void define_direct(py::module_& module) {
       .def("attend", &Direct::attend);
 }
 
+}  // namespace
+
 template <class Args>
-bool launch_on_cpu(const Args& args, int threads) {
+static bool launch_on_cpu(const Args& args, int threads) {
   // A short call keeps the GIL, as getting it back from a busy thread would take far longer.
   constexpr int64_t kShortCall = 16384;
   std::optional<py::gil_scoped_release> unlocked;
@@ -147,32 +154,6 @@ bool launch_on_cpu(const Args& args, int threads) {
   if (status == cpu::Status::kOutOfMemory) throw std::bad_alloc();
   ++launch_counts[static_cast<int>(isa)];
   return status == cpu::Status::kBadValue;
-}
-
-template <class Args>
-bool launch_on_cuda(const Args& args, int device, void* stream) {
-  if constexpr (kMayDecline<Args>) {
-    if (!args.suits_cuda()) return true;
-  }
-  // A launch blocks when the stream's queue is full.
-  const py::gil_scoped_release unlocked;
-  if (const cuda::Error error = run_on_cuda(args, device, stream)) {
-    throw std::runtime_error(std::string("fastexit could not launch a CUDA kernel: ") + error);
-  }
-  ++launch_counts[kCudaBackend];
-  return false;
-}
-
-}  // namespace
-
-template <class Args>
-static bool launch(const Args& args, int device, uintptr_t context) {
-  if (device < 0) return launch_on_cpu(args, static_cast<int>(context));
-  if constexpr (std::is_same_v<Args, DecodeSample>) {
-    return true;
-  } else {
-    return launch_on_cuda(args, device, reinterpret_cast<void*>(context));
-  }
 }
 
 }  // namespace fastexit
@@ -188,7 +169,6 @@ PYBIND11_MODULE(_native, module) {
   module.attr("is_amd") = cpu::is_amd();
   module.def("launches", launches);
   module.def("cuda_problem", cuda_problem);
-  module.def("cuda_kernels_overlap", cuda_kernels_overlap);
   module.def("prefer_huge_pages", [](uintptr_t data, size_t bytes) {
     cpu::prefer_huge_pages(reinterpret_cast<void*>(data), bytes);
   });

@@ -17,18 +17,16 @@
 
 namespace fastexit {
 
-// Defined in bindings.cpp. True if a CPU kernel met a value outside its range, or if the CUDA kernel
-// does not take these arguments.
+// Defined in bindings.cpp. Returns whether the kernel met a value outside its range.
 template <class Args>
-static bool launch(const Args& args, int device, uintptr_t context);
+static bool launch_on_cpu(const Args& args, int threads);
 
 class Direct {
  public:
-  // For tensors on the torch device `home`. `dtypes` are those of Dtype, then int8, int32 and int64.
-  // `empty` takes a shape, strides and a dtype. `device` and `context()` are as bindings.cpp says.
-  Direct(py::tuple types, py::tuple dtypes, py::object home, int device, py::object empty,
-         py::object context)
-      : types_(types), dtypes_(dtypes), home_(home), empty_(empty), context_(context), device_(device) {}
+  // `dtypes` are those of Dtype, then int8, int32 and int64. `empty` takes a shape, strides and a
+  // dtype.
+  Direct(py::tuple types, py::tuple dtypes, py::object empty, py::object threads)
+      : types_(types), dtypes_(dtypes), empty_(empty), threads_(threads) {}
 
   py::object linear(py::handle input, py::handle weight, py::handle bias, py::handle scales,
                     double most_rows) const {
@@ -167,7 +165,7 @@ class Direct {
     if (place_in(types_, py::type::handle_of(tensor)) == kUnfit) return {};
     try {
       View found{py::reinterpret_borrow<py::object>(tensor)};
-      if (!home_.equal(tensor.attr(device_name_)) || call(tensor, is_neg_).is(true_)) return {};
+      if (!true_.is(py::object(tensor.attr(is_cpu_))) || call(tensor, is_neg_).is(true_)) return {};
       if (layout != kStrided && !call(tensor, is_contiguous_).is(true_)) {
         if (layout == kRefused) return {};
         found.tensor = tensor.attr("contiguous")();
@@ -196,7 +194,7 @@ class Direct {
 
   template <class Args>
   py::object finish(const View& output, const Args& args) const {
-    return launch(args, device_, context_().cast<uintptr_t>()) ? py::none() : output.tensor;
+    return launch_on_cpu(args, threads_().cast<int>()) ? py::none() : output.tensor;
   }
 
   py::object apply(RowFunction function, const View& x, const void* first, const void* second,
@@ -211,9 +209,8 @@ class Direct {
   }
 
   const py::tuple types_, dtypes_;
-  const py::object home_, empty_, context_, true_ = py::bool_(true);
-  const int device_;
-  const py::object device_name_ = name("device"), is_neg_ = name("is_neg"), dtype_ = name("dtype");
+  const py::object empty_, threads_, true_ = py::bool_(true);
+  const py::object is_cpu_ = name("is_cpu"), is_neg_ = name("is_neg"), dtype_ = name("dtype");
   const py::object is_contiguous_ = name("is_contiguous"), data_ptr_ = name("data_ptr");
   const py::object shape_ = name("shape"), stride_ = name("stride");
 };

@@ -24,9 +24,6 @@ Error set_device(int device);
 // Fails when the driver is too old for this build, or the build has no code for the card.
 Error probe_device();
 
-// On the device that this thread set last. See cuda/overlap.cuh.
-bool kernels_can_overlap();
-
 template <class Args>
 Error run(const Args& args, void* stream);
 

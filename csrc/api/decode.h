@@ -1,24 +1,15 @@
 // Arguments of the kernels that a decoding pass runs.
 #pragma once
 
-#include <initializer_list>
-
 #include "api/types.h"
 
 namespace fastexit {
-
-// For the widest access that a CUDA thread can make.
-inline bool are_aligned(std::initializer_list<const void*> addresses) {
-  uintptr_t bits = 0;
-  for (const void* address : addresses) bits |= reinterpret_cast<uintptr_t>(address);
-  return bits % 16 == 0;
-}
 
 // output = input @ weight.T * scales + bias. Everything is dense. With scales the weight is int8;
 // otherwise it has the dtype of the input, the bias and the output.
 struct DecodeLinear {
   static constexpr const char* kName = "decode_linear";
-  static constexpr int kMostCudaRows = 32;
+  static constexpr bool kIsCpuOnly = true;
   const void* input;    // [rows, width]
   const void* weight;   // [features, width]
   const float* scales;  // [features], or null.
@@ -30,12 +21,6 @@ struct DecodeLinear {
   int64_t features;
 
   int64_t elements() const { return rows * width * features; }
-
-  bool suits_cuda() const {
-    return (dtype == Dtype::kBFloat16 || dtype == Dtype::kFloat16) && !scales &&
-           rows <= kMostCudaRows && width % 8 == 0 && width < 1 << 30 &&
-           are_aligned({input, weight});
-  }
 
   FASTEXIT_FIELDS(input, weight, scales, bias, output, dtype, rows, width, features)
 };
@@ -80,7 +65,7 @@ struct CachedAttention {
                   line_stride, scale, window)
 };
 
-// The kernels below are called through direct.h alone.
+// The kernels below are for the CPU, and are called through direct.h alone.
 
 enum class RowFunction : int { kRmsNorm, kRotate, kSwiglu };
 
@@ -102,16 +87,10 @@ struct DecodeRows {
   double eps;
 
   int64_t elements() const { return rows * width; }
-
-  bool suits_cuda() const {
-    return width % (function == RowFunction::kRotate ? 16 : 8) == 0 && elements() < 1 << 30 &&
-           are_aligned({input, first, second});
-  }
 };
 
 // For each row, the token with the largest logit / temperature + Gumbel noise, or -1 if its largest
 // logit is not finite. The noise is that of engine/sampling.py, and the arithmetic is float32.
-// It has no CUDA kernel.
 struct DecodeSample {
   const void* logits;   // [rows, width]
   const int64_t* keys;  // [rows, 2]: a factor and an offset.

@@ -28,23 +28,15 @@ inline Error describe(cudaError_t status) {
 }
 
 template <class... Params, class... Args>
-Error launch_with(cudaLaunchAttribute* attribute, void (*kernel)(Params...), int64_t blocks,
-                  int threads, size_t shared, void* stream, const Args&... args) {
+Error launch(void (*kernel)(Params...), int64_t blocks, int threads, size_t shared, void* stream,
+             const Args&... args) {
   if (blocks > INT32_MAX) return "the job needs more blocks than one launch can have";
   cudaLaunchConfig_t config{};
   config.gridDim = dim3(static_cast<unsigned>(blocks));
   config.blockDim = dim3(threads);
   config.dynamicSmemBytes = shared;
   config.stream = static_cast<cudaStream_t>(stream);
-  config.attrs = attribute;
-  config.numAttrs = attribute != nullptr;
   return describe(cudaLaunchKernelEx(&config, kernel, args...));
-}
-
-template <class... Params, class... Args>
-Error launch(void (*kernel)(Params...), int64_t blocks, int threads, size_t shared, void* stream,
-             const Args&... args) {
-  return launch_with(nullptr, kernel, blocks, threads, shared, stream, args...);
 }
 
 }  // namespace fastexit::cuda

@@ -16,12 +16,6 @@ __device__ __forceinline__ bool is_aligned(const void* address) {
   return reinterpret_cast<uintptr_t>(address) % kBytes == 0;
 }
 
-enum class Caching {
-  kConstant,  // Nothing writes it while this kernel is resident.
-  kUsual,
-  kOnce,  // It is the first to leave the caches.
-};
-
 // Kept as halves, the items would be unpacked right after each load, and so make the next one wait.
 template <class Stored, int kItems>
 struct Packed {
@@ -85,16 +79,12 @@ struct Packed {
   }
 
   // `from` is aligned to a Unit. Intrinsics, since the compiler may split a plain access.
-  template <Caching kCaching = Caching::kConstant>
   static __device__ __forceinline__ Packed load(const Stored* from) {
     static_assert(kUnitBytes >= 4, "an odd number of halves is read one by one");
     Packed packed;
 #pragma unroll
     for (int k = 0; k < kUnits; ++k) {
-      const Unit* const address = reinterpret_cast<const Unit*>(from) + k;
-      const Unit unit = kCaching == Caching::kConstant ? __ldg(address)
-                        : kCaching == Caching::kUsual  ? __ldca(address)
-                                                       : __ldcs(address);
+      const Unit unit = __ldg(reinterpret_cast<const Unit*>(from) + k);
       unsigned* const to = packed.words + k * kUnitBytes / 4;
       if constexpr (kUnitBytes == 4) {
         to[0] = unit;

@@ -1,7 +1,7 @@
 from collections.abc import Callable
 from typing import Any, Protocol
 
-from torch import Tensor, device, dtype
+from torch import Tensor, dtype
 
 class Kernel(Protocol):
     def __call__(
@@ -16,10 +16,8 @@ class Direct:
         self,
         types: tuple[type, ...],
         dtypes: tuple[dtype, ...],
-        home: device,
-        device: int,
         empty: Callable[..., Tensor],
-        context: Callable[[], int],
+        threads: Callable[[], int],
         /,
     ) -> None: ...
     def attend(self, *call: object) -> Tensor | None: ...
@@ -42,7 +40,6 @@ version: str
 
 kernels: Kernels
 
-def cuda_kernels_overlap(device: int, /) -> bool: ...
 def cuda_problem(device: int, /) -> str | None: ...
 def instruction_set() -> str: ...
 def instruction_sets() -> list[str]: ...

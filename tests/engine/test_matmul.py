@@ -46,14 +46,14 @@ def test_layers_go_through_the_kernel_and_are_left_as_they_were(model, shape):
     expected = model(x)
     model[0].register_forward_hook(lambda *call: seen.append(call[2].shape))
     for _ in range(2):
-        with context():
+        with context:
             assert_close(counted(model, x), (expected, 2))
     assert seen == [shape, shape] and not any("forward" in vars(layer) for layer in model)
 
 
 def test_what_stays_with_torch(model):
     x, small = torch.randn(3, 512), nn.Linear(512, 9)
-    with few_row_matmuls(model)(), few_row_matmuls(small)(), ThreadPoolExecutor(1) as other_thread:
+    with few_row_matmuls(model), few_row_matmuls(small), ThreadPoolExecutor(1) as other_thread:
         assert not counted(small, x)[1] and not counted(model, torch.randn(999, 512))[1]
         assert not other_thread.submit(torch.no_grad()(counted), model, x).result()[1]
         with torch.autocast("cpu"):
@@ -68,7 +68,7 @@ def test_what_stays_with_torch(model):
 def test_a_forward_of_the_users_own_is_kept(model):
     context = few_row_matmuls(model)
     model[0].forward = torch.zeros_like
-    with context():
+    with context:
         assert model(torch.randn(512)).equal(model[2].bias)
     assert model[0].forward is torch.zeros_like
 
@@ -76,8 +76,8 @@ def test_a_forward_of_the_users_own_is_kept(model):
 def test_engines_share_a_model_and_follow_its_weights(model):
     x, first, second = torch.randn(3, 512), few_row_matmuls(model), few_row_matmuls(model)
     model[0].weight = nn.Parameter(torch.eye(512))
-    with first():
-        with second():
+    with first:
+        with second:
             twin = copy.deepcopy(model)
         assert_close(counted(model[0], x), (x, 1))
     twin[0].weight.neg_()
@@ -89,7 +89,7 @@ def test_torchaos_codes_are_read_directly(model, dtype):
     model, x = quantized(model.to(dtype)), torch.randn(2, 70, 512).to(dtype)
     weights = [model[k].weight.dequantize(torch.float32) for k in (0, 2)]
     expected = (x.float() @ weights[0].T).tanh() @ weights[1].T + model[2].bias
-    with few_row_matmuls(model)():
+    with few_row_matmuls(model):
         found, launches = counted(model, x)
         assert model(x[1, 5]).equal(found[1, 5]) and launches == 2
     assert_close(found.float(), expected, rtol=0, atol=1e-4 if dtype is torch.float32 else 1e-2)
@@ -103,7 +103,7 @@ def test_other_kinds_of_quantization_stay_with_torchao(model):
         scaled[k].weight.act_pre_scale = torch.rand(512)
     dynamic = quantized(copy.deepcopy(model), "Int8DynamicActivationInt8WeightConfig")
     for other in (shifted, scaled, dynamic, quantized(model, group=32)):
-        with few_row_matmuls(other)():
+        with few_row_matmuls(other):
             assert not counted(other, x)[1]
 
 
@@ -115,7 +115,7 @@ def test_one_compiled_graph_serves_every_engine(model, is_int8):
     )
     x = torch.randn(3, 512)
     for _ in range(2):
-        with few_row_matmuls(model)():
+        with few_row_matmuls(model):
             assert_close(counted(compiled, x), (model(x), 2), rtol=0, atol=0)
     assert len(graphs) == 1
 
@@ -123,7 +123,7 @@ def test_one_compiled_graph_serves_every_engine(model, is_int8):
 def test_rms_norms_are_served_too(model):
     model, x = model.append(nn.RMSNorm(129, 1e-5)), torch.randn(3, 512)
     expected = model(x)
-    with few_row_matmuls(model)():
+    with few_row_matmuls(model):
         assert_close(counted(model, x), (expected, 3))
 
 

@@ -8,7 +8,7 @@ import pytest
 from tests.gpu_check.runner import NOT_REACHED, UNFINISHED, report_check, seconds_left
 
 # Every tile at its full width, gates as a trained model gives them, and what a decoding pass needs.
-FIRST_FILES = ("test_tiles.py", "test_trained_gates.py", "test_cuda_decode.py")
+FIRST_FILES = ("test_tiles.py", "test_trained_gates.py", "test_cuda_attention.py")
 # What a sanitizer with few seconds must not miss: stores traded by shuffles, and the wider tiles.
 FIRST_CASES = re.compile(
     r"test_short_rows\[\w+-[346]-logits|test_medium_rows\[\w+-16-logits|test_the_widest_staged_tiles"

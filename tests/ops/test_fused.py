@@ -23,7 +23,8 @@ def instruction_set(request):
 @torch.no_grad()
 def in_a_pass(function, *call, launches=1):
     before = sum(_native.launches().values())
-    with fused.in_a_pass(call[0].device):
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(fused.thread, "passes", 1)
         result = function(*call)
     assert sum(_native.launches().values()) - before == launches
     return result
@@ -33,21 +34,16 @@ def norm(x, weight):
     return fused.rms_norm(x, weight.shape, weight, 0.1)
 
 
-def assert_row_functions_round_right(device, dtype, tokens, width):
-    # Not contiguous.
-    x, other = (4 * torch.randn(tokens, 3, 2 * width)).to(device, dtype).chunk(2, 2)
-    cos, sin = torch.randn(2, tokens, 1, width).to(device, dtype)
+@DTYPES
+@pytest.mark.parametrize("tokens, width", [(1, 2), (3, 118), (90, 256)])
+def test_row_functions(instruction_set, dtype, tokens, width):
+    x, other = (4 * torch.randn(tokens, 3, 2 * width)).to(dtype).chunk(2, 2)  # Not contiguous.
+    cos, sin = torch.randn(2, tokens, 1, width).to(dtype)
     calls = {norm: (x, cos[0, 0]), fused.rotate: (x, cos, sin), fused.swiglu: (x, other)}
     for function, call in calls.items():
         found, exact = in_a_pass(function, *call), function(*(one.double() for one in call))
         assert found.dtype is dtype
         assert_close(found.double(), exact, rtol=max(torch.finfo(dtype).eps, 1e-6), atol=1e-5)
-
-
-@DTYPES
-@pytest.mark.parametrize("tokens, width", [(1, 2), (3, 118), (90, 256)])
-def test_row_functions(instruction_set, dtype, tokens, width):
-    assert_row_functions_round_right("cpu", dtype, tokens, width)
 
 
 def test_swiglu_at_the_extremes(instruction_set):

@@ -1,13 +1,12 @@
-"""Sends a model's linear layers and RMS norms to our kernels while a pass runs.
+"""Sends a model's linear layers and RMS norms to our CPU kernels while a pass runs.
 
-For a few rows torch's own matmul takes the time of two or more reads of the weight, and torchao's
+For a few rows torch's own matmul takes the time of several reads of the weight, and torchao's
 widens the whole weight in each call. The layers get a `forward` of their own for the pass, so their
 hooks and wrappers work on. A `TorchFunctionMode` would slow every other call of the pass down.
 """
 
 from collections import Counter
-from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, contextmanager, nullcontext
+from contextlib import AbstractContextManager, nullcontext
 from math import inf
 from threading import Lock
 from types import MethodType
@@ -16,11 +15,11 @@ from typing import Any, TypeVar
 import torch
 from torch import Tensor, nn
 
+from fastexit._core.torch_internals import dispatcher_is_idle
 from fastexit.ops import fused
 from fastexit.ops.allocation import REAL_TYPES
 from fastexit.ops.build import HAS_BFLOAT16_MATMUL, HAS_NATIVE, IS_AMD, build_info
 from fastexit.ops.decode import INT8_INPUTS, decode_linear
-from fastexit.ops.launch import cuda_kernels_overlap_on, has_kernels
 
 # A smaller float32 weight stays in the processor's caches, and torch serves it well.
 _LEAST_SINGLE_WEIGHTS = 2**16
@@ -32,23 +31,17 @@ _SINGLE_ROWS = {"avx2": 256 if IS_AMD else 64, "avx512": 128 if IS_AMD else 32}.
 )
 _HALF_ROWS = _SINGLE_ROWS and (16 if HAS_BFLOAT16_MATMUL else inf)
 _MOST_ROWS = {torch.float32: _SINGLE_ROWS, torch.bfloat16: _HALF_ROWS, torch.float16: _HALF_ROWS}
-_MOST_CUDA_ROWS = {torch.bfloat16: 32, torch.float16: 32}
 
 _Layer = TypeVar("_Layer", bound=nn.Module)
 _lock = Lock()
 _users: Counter[nn.Module] = Counter()
 
 
-def _most_rows(weight: Tensor) -> float:
-    return (_MOST_ROWS if weight.is_cpu else _MOST_CUDA_ROWS).get(weight.dtype, 0)
-
-
 def _float_forward(layer: nn.Linear, input: Tensor) -> Tensor:
     weight, bias = layer.weight, layer.bias
-    most_rows = _most_rows(weight)
+    most_rows = _MOST_ROWS.get(weight.dtype, 0)
     if fused.may_skip_op():
-        output = fused.thread.direct.linear(input, weight, bias, None, most_rows)
-        if output is not None:
+        if (output := fused.direct.linear(input, weight, bias, None, most_rows)) is not None:
             return output
     elif weight.dtype is input.dtype and _suits_op(input, weight, bias, most_rows):
         return _through_op(input, weight, bias, None)
@@ -58,10 +51,9 @@ def _float_forward(layer: nn.Linear, input: Tensor) -> Tensor:
 def _int8_forward(layer: nn.Linear, input: Tensor) -> Tensor:
     weight: Any = layer.weight
     codes, scales, bias = weight.qdata, weight.scale, layer.bias
-    if fused.may_skip_op():
-        output = fused.thread.direct.linear(input, codes, bias, scales, inf)
-        if output is not None:
-            return output
+    output = fused.direct.linear(input, codes, bias, scales, inf) if fused.may_skip_op() else None
+    if output is not None:
+        return output
     if input.dtype in INT8_INPUTS and _suits_op(input, codes, bias, inf):
         return _through_op(input, codes, bias, scales.float().view(-1).expand(codes.shape[0]))
     return nn.Linear.forward(layer, input)
@@ -74,11 +66,11 @@ def _norm_forward(layer: nn.RMSNorm, x: Tensor) -> Tensor:
 def _suits_op(input: Tensor, weight: Tensor, bias: Tensor | None, most_rows: float) -> bool:
     """What the kernel does not take, a wrong argument included, goes to the layer's own code."""
     return (
-        (torch.compiler.is_compiling() or bool(fused.thread.device_type))
-        and not (torch.is_grad_enabled() or torch.is_autocast_enabled(weight.device.type))
+        (torch.compiler.is_compiling() or fused.thread.passes > 0)
+        and not (torch.is_grad_enabled() or torch.is_autocast_enabled("cpu"))
         and _is_dense(weight)
         and type(input) in REAL_TYPES
-        and input.device == weight.device
+        and input.is_cpu
         and input.layout is torch.strided
         and input.shape[-1:] == weight.shape[1:]
         and 0 < input.numel() <= most_rows * weight.shape[1]
@@ -96,7 +88,7 @@ def _through_op(
 def _is_dense(weight: Tensor) -> bool:
     return (
         type(weight) in REAL_TYPES
-        and (weight.is_cpu or weight.is_cuda)
+        and weight.is_cpu
         and weight.layout is torch.strided
         and weight.dim() == 2
         and weight.is_contiguous()
@@ -105,10 +97,7 @@ def _is_dense(weight: Tensor) -> bool:
 
 def _is_float(weight: Tensor) -> bool:
     is_small = weight.dtype is torch.float32 and weight.numel() < _LEAST_SINGLE_WEIGHTS
-    if not (_is_dense(weight) and _most_rows(weight)) or is_small:
-        return False
-    # Most of the CUDA kernel's lead comes from fetching its weights while the one before runs.
-    return weight.is_cpu or cuda_kernels_overlap_on(weight.get_device())
+    return _is_dense(weight) and bool(_MOST_ROWS.get(weight.dtype)) and not is_small
 
 
 def _is_int8(weight: Any) -> bool:
@@ -120,7 +109,6 @@ def _is_int8(weight: Any) -> bool:
     return (
         parts.keys() == {"qdata", "scale"}
         and _is_dense(codes := parts["qdata"])
-        and codes.is_cpu
         and (codes.dtype, codes.shape) == (torch.int8, weight.shape)
         and parts["scale"].shape in ((len(codes), 1), (1, 1))
         and (offsets is None or not offsets.any())
@@ -134,46 +122,51 @@ def _with_forward_of(kind: type[_Layer], model: nn.Module) -> list[_Layer]:
 _FORWARDS = _float_forward, _int8_forward, _norm_forward
 
 
-@contextmanager
-def _with_forwards(forwards: dict[nn.Module, MethodType]) -> Iterator[None]:
-    """Engines in several threads may share a model, so the last to leave takes a `forward` away."""
-    with _lock:
-        _users.update(forwards.keys())
-        for layer, forward in forwards.items():
-            vars(layer).setdefault("forward", forward)
-    try:
-        yield
-    finally:
+class _Forwards:
+    """Engines in several threads may share a model, so the last to leave takes a `forward` away.
+
+    Each is a bound method: `torch.compile` would trace a closure again for every engine.
+    """
+
+    def __init__(
+        self, floats: list[nn.Linear], int8s: list[nn.Linear], norms: list[nn.RMSNorm]
+    ) -> None:
+        self._layers = [*floats, *int8s, *norms]
+        self._plain: list[tuple[nn.Module, MethodType]] = [
+            *((layer, MethodType(_float_forward, layer)) for layer in floats),
+            *((layer, MethodType(_norm_forward, layer)) for layer in norms),
+        ]
+        self._int8s = [(layer, MethodType(_int8_forward, layer), layer.weight) for layer in int8s]
+
+    def __enter__(self) -> None:
         with _lock:
-            for layer in forwards:
+            _users.update(self._layers)
+            for layer, forward in self._plain:
+                vars(layer).setdefault("forward", forward)
+            for layer, forward, weight in self._int8s:
+                if layer.weight is weight:
+                    vars(layer).setdefault("forward", forward)
+        fused.thread.passes += 1
+        fused.thread.is_watched = not dispatcher_is_idle()
+
+    def __exit__(self, *_: object) -> None:
+        fused.thread.passes -= 1
+        with _lock:
+            for layer in self._layers:
                 if (users := _users.pop(layer)) > 1:
                     _users[layer] = users - 1
                 elif getattr(layer.forward, "__func__", None) in _FORWARDS:
                     del vars(layer)["forward"]
 
 
-def few_row_matmuls(model: nn.Module) -> Callable[[], AbstractContextManager[object]]:
-    """Makes contexts for calls of `model` without gradients.
+def few_row_matmuls(model: nn.Module) -> AbstractContextManager[object]:
+    """A context, which can be entered again and again, for calls of `model` without gradients.
 
-    One serves each `nn.Linear` and `nn.RMSNorm` that has no `forward` but torch's, and turns the
-    kernels of `ops.fused` on. Calls from other threads or in autocast stay with torch.
+    It serves each `nn.Linear` and `nn.RMSNorm` on the CPU that has no `forward` but torch's, and
+    turns the kernels of `ops.fused` on. Calls from other threads or in autocast stay with torch.
     """
-    # With offloading, weights wait on the CPU for their turn on a GPU.
-    weights = sorted(model.parameters(), key=lambda x: (not x.is_cuda, not x.is_cpu))
-    if not weights or weights[0].is_meta or not has_kernels(weights[0]):
-        return nullcontext
-    device, layers = weights[0].device, _with_forward_of(nn.Linear, model)
-    # Each is a bound method: `torch.compile` would trace a closure again for every engine.
-    plain: dict[nn.Module, MethodType] = {
-        **{x: MethodType(_float_forward, x) for x in layers if _is_float(x.weight)},
-        **{x: MethodType(_norm_forward, x) for x in _with_forward_of(nn.RMSNorm, model)},
-    }
-    int8s = [(x, MethodType(_int8_forward, x), x.weight) for x in layers if _is_int8(x.weight)]
-
-    @contextmanager
-    def serve() -> Iterator[None]:
-        still_int8 = {layer: forward for layer, forward, weight in int8s if layer.weight is weight}
-        with _with_forwards(plain | still_int8), fused.in_a_pass(device):
-            yield
-
-    return serve
+    if not (HAS_NATIVE and any(weight.is_cpu for weight in model.parameters())):
+        return nullcontext()
+    layers = _with_forward_of(nn.Linear, model)
+    floats, int8s = ([x for x in layers if test(x.weight)] for test in (_is_float, _is_int8))
+    return _Forwards(floats, int8s, _with_forward_of(nn.RMSNorm, model))

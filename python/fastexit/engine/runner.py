@@ -1,7 +1,7 @@
 """Runs a stage of the model on a pass's tokens, against the cache."""
 
 from collections.abc import Callable
-from contextlib import AbstractContextManager, nullcontext
+from contextlib import nullcontext
 from functools import cache
 from math import prod
 from typing import Any, cast
@@ -94,8 +94,6 @@ class Runner:
         self.is_random = False
         self._layers: dict[Stage, list[int]] = {}
         self.graphs: graphs.Graphs | None = None
-        self.matmuls: Callable[[], AbstractContextManager[object]] = nullcontext
-        """Around each call of a stage's Python code."""
         self._moves, self._fingerprint = 0, list[object]()
 
     @staticmethod
@@ -108,7 +106,7 @@ class Runner:
     def keep(self) -> None:
         """Leaves its graphs with the model, for the next engine of the same settings."""
         if self.graphs is not None:
-            vars(self._model)["_runner"], self.matmuls = self, nullcontext
+            vars(self._model)["_runner"] = self
 
     def follow_model(self) -> None:
         """While no request runs: drops the graphs if the model has changed since their capture."""
@@ -146,7 +144,7 @@ class Runner:
             plan = Plan(cache, cache.table[:, : max(positions) + 1], *own[:3])
             plan = PromptPlan(plan, runs, slots, positions) if runs else plan
         call = _call_compiled if self._compiles and not is_plain else _call
-        with self.matmuls(), (meter := self._meter(stage)) or nullcontext():
+        with (meter := self._meter(stage)) or nullcontext():
             result, layers, rand_calls = call(self._model, stage, inputs, plan, *own[2:])
         if meter is not None:
             self.meters[stage], self._layers[stage] = meter, layers
@@ -177,8 +175,7 @@ class Runner:
                 if cache is None
                 else Plan(cache, cache.table, slots, *own[1:3])
             )
-            with self.matmuls():
-                return call(self._model, stage, like_state(inputs, tensors), plan, *own[2:])[0]
+            return call(self._model, stage, like_state(inputs, tensors), plan, *own[2:])[0]
 
         return replay(stage, work, [numbers.T, *tensors_of(inputs)])
 

@@ -7,7 +7,6 @@ each earlier one has run that round or has exited, and it reads what it would re
 
 from collections import deque
 from collections.abc import Callable, Iterable
-from contextlib import nullcontext
 from threading import get_ident
 from typing import Literal, cast
 
@@ -121,7 +120,7 @@ class Engine:
             if rows_share_a_scale(model, self._model.device):
                 self._runs_alone, self._max_sequences = True, 1
                 self._speculate = self._overlaps = False
-        with self._matmuls():
+        with self._matmuls:
             check_tokens_are_independent(self._model, "decoding")
 
     def add(
@@ -297,9 +296,7 @@ class Engine:
         self._start_prompts()
         self._start_new_tokens()
         tokens = [token for sequence in self._active for token in sequence.tokens if token.runs]
-        # Setting the kernels up takes a tenth of a millisecond, which a replayed graph can save.
-        self._runner.matmuls = nullcontext if self._runner.graphs is None else self._matmuls
-        with self._matmuls() if self._runner.graphs is None else nullcontext():
+        with self._matmuls:
             choosers = self._passes.run(tokens, self._stride.rounds)
         self.passes += 1
         self.prompt_passes += all(token.position < token.sequence.prompt for token in tokens)

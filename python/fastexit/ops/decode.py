@@ -1,4 +1,4 @@
-"""The matmul and the attention of a decoding pass."""
+"""The matmul and the attention of a decoding pass. On a GPU, torch's own matmul serves."""
 
 from typing import Any
 
@@ -12,6 +12,7 @@ from fastexit.ops.row_layout import DTYPE_NAMES
 from fastexit.reference import decode as reference
 
 INT8_INPUTS = torch.float16, torch.bfloat16, torch.float32
+_CPU = torch.device("cpu")
 
 
 def _check(
@@ -34,19 +35,18 @@ def _check(
 def _allocate_linear(
     rows: Tensor, weight: Tensor, bias: Tensor | None, scales: Tensor | None
 ) -> list[Tensor]:
-    device = weight.device
     if scales is None:
         check_dtype("weight", weight)
-        _check("weight", weight, weight.dtype, device, None, None)
+        _check("weight", weight, weight.dtype, _CPU, None, None)
     else:
         check_dtype("rows", rows, INT8_INPUTS)
-        _check("weight", weight, torch.int8, device, None, None)
-        _check("scales", scales, torch.float32, device, weight.shape[0])
+        _check("weight", weight, torch.int8, _CPU, None, None)
+        _check("scales", scales, torch.float32, _CPU, weight.shape[0])
     _check(
-        "rows", rows, weight.dtype if scales is None else rows.dtype, device, None, weight.shape[1]
+        "rows", rows, weight.dtype if scales is None else rows.dtype, _CPU, None, weight.shape[1]
     )
     if bias is not None:
-        _check("bias", bias, rows.dtype, device, weight.shape[0])
+        _check("bias", bias, rows.dtype, _CPU, weight.shape[0])
     return [rows.new_empty(rows.shape[0], weight.shape[0])]
 
 
@@ -67,8 +67,7 @@ def _fill_linear(outputs: list[Tensor], *call: Any) -> None:
         "width": rows.shape[1],
         "features": weight.shape[0],
     }
-    if launch("decode_linear", args, rows):
-        outputs[0].copy_(reference.decode_linear(*call))
+    launch("decode_linear", args, rows)
 
 
 _linear = define_op(
@@ -86,8 +85,7 @@ def decode_linear(
     """`reference.decode_linear`, in which a row's bits depend on no other row.
 
     For an int8 weight each row is first rounded to 16 bits, under a scale of its own. A row that
-    is not finite then gives NaN throughout. On CUDA the kernel takes up to 32 rows of a half type,
-    with an aligned width, and the reference serves the rest.
+    is not finite then gives NaN throughout.
     """
     output: Tensor = _linear(rows, weight, bias, scales)
     return output

@@ -1,12 +1,9 @@
-"""The steps of a decoding pass, each as one call of a kernel, checked in C++.
+"""The steps of a decoding pass, each as one call of a CPU kernel, checked in C++.
 
 Autograd and the dispatcher do not see these calls, so they are made only within a pass. Anywhere
 else, and for any input that a kernel does not take, each function runs plain torch or the op.
 """
 
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager, nullcontext
-from functools import cache, partial
 from threading import local
 from typing import Any
 
@@ -16,8 +13,7 @@ from torch.compiler import is_compiling
 from torch.nn import functional
 from torch.overrides import has_torch_function_unary
 
-from fastexit._core import torch_internals
-from fastexit._core.torch_internals import count_dispatch_modes
+from fastexit._core.torch_internals import count_dispatch_modes, empty_on_cpu
 from fastexit.ops import decode
 from fastexit.ops.allocation import REAL_TYPES
 from fastexit.ops.build import HAS_NATIVE
@@ -26,52 +22,31 @@ from fastexit.reference import decode as reference
 if HAS_NATIVE:
     from fastexit import _native
 
-_FLOATS = torch.float16, torch.bfloat16, torch.float32, torch.float64
-_DTYPES = *_FLOATS, torch.int8, torch.int32, torch.int64
+    _FLOATS = torch.float16, torch.bfloat16, torch.float32, torch.float64
+    direct = _native.Direct(
+        REAL_TYPES,
+        (*_FLOATS, torch.int8, torch.int32, torch.int64),
+        empty_on_cpu,
+        torch.get_num_threads,
+    )
 
 
 class _Thread(local):
-    direct: "_native.Direct"
-    device_type = ""
-    """Of the pass that it is in. Empty outside any."""
+    passes = 0
+    """How many it is inside."""
     is_watched = False
-    """Whether a profiler or a tracer was active when that pass began."""
+    """Whether a profiler or a tracer was active when the latest began."""
 
 
 thread = _Thread()
 
 
-@cache
-def _direct_on(device: torch.device) -> "_native.Direct":
-    index, empty = -1, torch_internals.empty_on_cpu
-    context: Callable[[], int] = torch.get_num_threads
-    if device.type == "cuda":
-        index, empty = device.index, torch_internals.empty_on_cuda
-        context = partial(torch_internals.current_stream, index)
-    return _native.Direct(REAL_TYPES, _DTYPES, device, index, empty, context)
-
-
-@contextmanager
-def in_a_pass(device: torch.device) -> Iterator[None]:
-    """Turns the kernels on, for this thread and the tensors on `device`."""
-    own = vars(thread)
-    before = own.copy()
-    is_watched = not torch_internals.dispatcher_is_idle()
-    own.update(direct=_direct_on(device), device_type=device.type, is_watched=is_watched)
-    try:
-        with torch.cuda.device(device) if device.type == "cuda" else nullcontext():
-            yield
-    finally:
-        own.clear()
-        own.update(before)
-
-
 def is_on() -> bool:
     return not (
         is_compiling()
-        or not thread.device_type
+        or not thread.passes
         or is_grad_enabled()
-        or is_autocast_enabled(thread.device_type)
+        or is_autocast_enabled("cpu")
         or count_dispatch_modes()
     )
 
@@ -83,28 +58,29 @@ def may_skip_op() -> bool:
 
 def rms_norm(x: Tensor, shape: tuple[int, ...], weight: Tensor | None, eps: float | None) -> Tensor:
     """As `torch.nn.functional.rms_norm`."""
-    output = thread.direct.rms_norm(x, weight, eps) if is_on() and eps is not None else None
-    return functional.rms_norm(x, list(shape), weight, eps) if output is None else output
+    if is_on() and eps is not None and (output := direct.rms_norm(x, weight, eps)) is not None:
+        return output
+    return functional.rms_norm(x, list(shape), weight, eps)
 
 
 def rotate(heads: Tensor, cos: Tensor, signed_sin: Tensor) -> Tensor:
-    if is_on() and (output := thread.direct.rotate(heads, cos, signed_sin)) is not None:
+    if is_on() and (output := direct.rotate(heads, cos, signed_sin)) is not None:
         return output
     return reference.rotate(heads, cos, signed_sin)
 
 
 def swiglu(gate: Tensor, up: Tensor) -> Tensor:
-    if is_on() and (output := thread.direct.swiglu(gate, up)) is not None:
+    if is_on() and (output := direct.swiglu(gate, up)) is not None:
         return output
     return reference.swiglu(gate, up)
 
 
 def cached_attention(*call: Any) -> Tensor:
-    output = thread.direct.attend(*call) if may_skip_op() else None
+    output = direct.attend(*call) if may_skip_op() else None
     return decode.cached_attention(*call) if output is None else output
 
 
 def sample(logits: Tensor, keys: Tensor, temperature: float) -> Tensor | None:
     """`Sampling.choose` without cuts, or None where the kernel does not serve."""
     least = torch.finfo(torch.float32).tiny
-    return thread.direct.sample(logits, keys, max(temperature, least)) if is_on() else None
+    return direct.sample(logits, keys, max(temperature, least)) if is_on() else None

@@ -41,12 +41,6 @@ def cuda_kernels_run_on(index: int) -> bool:
     return not problem
 
 
-def cuda_kernels_overlap_on(index: int) -> bool:
-    """Whether one may start while the one before still runs, as on Hopper and later cards."""
-    with torch.cuda.device(index):
-        return cuda_kernels_run_on(index) and _native.cuda_kernels_overlap(index)
-
-
 def has_kernels(tensor: Tensor) -> bool:
     if tensor.is_cuda:
         # Fake CUDA tensors may be traced on a machine that has no card to ask.
@@ -77,10 +71,7 @@ def _cuda_scratch(size: int) -> Tensor:
 
 
 def launch(name: str, args: Struct, like: Tensor) -> bool:
-    """Runs on the device of `like`.
-
-    True if a CPU kernel met a value out of range, or the CUDA kernel does not take the arguments.
-    """
+    """Runs on the device of `like`. Returns whether a CPU kernel met a value out of range."""
     kernel: _native.Kernel = getattr(_native.kernels, name)
     if like.is_cpu:
         return kernel(args, -1, torch.get_num_threads(), _cpu_scratch)

@@ -28,22 +28,11 @@ extern dim3 threadIdx, blockIdx, blockDim, gridDim;
 
 enum cudaError_t { cudaSuccess, cudaErrorInvalidConfiguration };
 using cudaStream_t = struct Stream*;
-struct cudaFuncAttributes {
-  int ptxVersion = 90;
-};
-enum { cudaLaunchAttributeProgrammaticStreamSerialization };
-struct cudaLaunchAttribute {
-  int id;
-  struct {
-    int programmaticStreamSerializationAllowed;
-  } val;
-};
+struct cudaFuncAttributes {};
 struct cudaLaunchConfig_t {
   dim3 gridDim, blockDim;
   size_t dynamicSmemBytes;
   cudaStream_t stream;
-  cudaLaunchAttribute* attrs;
-  unsigned numAttrs;
 };
 
 namespace emulation {
@@ -121,16 +110,6 @@ T atomicAdd(T* address, T value) {
 
 template <class T>
 T __ldg(const T* from) {
-  return *from;
-}
-
-template <class T>
-T __ldca(const T* from) {
-  return *from;
-}
-
-template <class T>
-T __ldcs(const T* from) {
   return *from;
 }
 
