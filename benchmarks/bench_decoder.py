@@ -156,7 +156,7 @@ def test_ten_times_the_job(benchmark, device, grown):
 EDIT = """Copy this text exactly, but change "Monday" to "Friday".
 
 The library opens at nine on Monday and closes at six. Members may borrow up to ten books at a \
-time, and keep each one for three weeks. The reading room on the second roofline is for quiet \
+time, and keep each one for three weeks. The reading room on the second floor is for quiet \
 study. On Monday afternoons, volunteers help visitors with the computers and the printers."""
 
 

@@ -6,7 +6,7 @@ from matplotlib.figure import Figure
 
 from benchmarks import results, tables
 from benchmarks.results import Row
-from benchmarks.selection import AVX2, LARGE, QUANTIZED, SMALL
+from benchmarks.selection import LARGE, QUANTIZED, SMALL
 
 
 def stored(suite: str, job: str, setup: str = "cpu") -> tuple[Row, str]:
@@ -16,7 +16,7 @@ def stored(suite: str, job: str, setup: str = "cpu") -> tuple[Row, str]:
 
 
 def kernel(job: str = LARGE) -> tuple[Row, str]:
-    return stored("halting", f"halt | {job}", AVX2)
+    return stored("halting", f"halt | {job}")
 
 
 def training(mode: str = "compiled") -> tuple[Row, str]:
@@ -24,7 +24,7 @@ def training(mode: str = "compiled") -> tuple[Row, str]:
 
 
 def decoding(job: str = QUANTIZED[0]) -> tuple[Row, str]:
-    return stored("llama_cpp", f"a token of one sequence | {job}", AVX2)
+    return stored("llama_cpp", f"a token of one sequence | {job}")
 
 
 def sentences() -> str:

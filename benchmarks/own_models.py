@@ -68,6 +68,7 @@ class PlainLayers(fx.LoopedModel):
         return self.norm(x)[0]
 
 
+@torch.enable_grad()
 def trained_deep_loop():
     if not KEPT.exists():
         KEPT.parent.mkdir(exist_ok=True)

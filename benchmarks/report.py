@@ -1,10 +1,11 @@
 """Rewrites the manual's figures and the README's plot from the stored results.
 
-They stand between `<!-- generated: NAME -->` and `<!-- end -->`. A name is "headlines", "headroom"
-or one of `selection.TABLES`.
+They stand between `<!-- generated: NAME -->` and `<!-- end -->`. A name is one of `selection.TABLES`,
+or one that `fill` knows.
 """
 
 import re
+from functools import partial
 from pathlib import Path
 
 from benchmarks import headlines, results, selection, tables
@@ -45,8 +46,19 @@ def headroom() -> str:
     return f"{markdown(lines, selection.HEADROOM_COLUMNS)}\n\nCounted for {stored['hardware']}."
 
 
+def from_the_gpu_check(name: str) -> str:
+    """A table as the GPU check writes it, with its title moved below it."""
+    title, table = (results.FOLDER / "h100" / name).read_text("utf-8").split("\n\n")
+    return f"{table}\nMeasured on an {title}."
+
+
 def fill(block: re.Match[str]) -> str:
-    special = {"headlines": headlines.sentences, "headroom": headroom}.get(block[2])
+    special = {
+        "headlines": headlines.sentences,
+        "headroom": headroom,
+        "ops on a GPU": partial(from_the_gpu_check, "timings.md"),
+        "passes on a GPU": partial(from_the_gpu_check, "passes.md"),
+    }.get(block[2])
     text = special() if special else timings(*selection.TABLES[block[2]])
     return f"{block[1]}{text}\n{block[3]}"
 

@@ -37,8 +37,7 @@ class Pick:
 
 
 SMALL, LARGE = "[8, 4096, 4], float32, rounds last", "[1024, 4096, 4], float32, rounds last"
-MEDIUM = "[64, 4096, 4], float32, rounds last"
-AVX2 = "cpu-avx2"
+TINY, MEDIUM = "[64, 1, 4], float32, rounds last", "[64, 4096, 4], float32, rounds last"
 QUANTIZED = "bfloat16 beside BF16", "int8 beside Q8_0", "int8 beside Q4_K_M"
 TIMES = ("job", "fastexit", "best baseline", "speed-up", "over the roofline")
 
@@ -47,26 +46,23 @@ TABLES = {
     "gates": (
         TIMES,
         [
-            Pick("halting", "halt", (SMALL, MEDIUM, LARGE), setup=AVX2),
-            Pick("halting", "halt", (MEDIUM,), "halt, default allocator", f"{AVX2}-default-malloc"),
-            Pick("halting", "halt", ("[64, 1, 4], float32, rounds last",), "halt, Zen 5"),
+            Pick("halting", "halt", (TINY, SMALL, MEDIUM, LARGE)),
+            Pick("halting", "halt", (MEDIUM,), "halt, default allocator", "cpu-default-malloc"),
             Pick("halting", "halt", (LARGE,), "halt, huge pages", "cpu-huge-pages"),
             Pick("halting", "halt, forward and backward", (LARGE,), "halt, both passes"),
-            Pick(
-                "halting", "threshold_exit", ("[2048, 4096, 4], bfloat16, rounds last",), setup=AVX2
-            ),
+            Pick("halting", "threshold_exit", ("[2048, 4096, 4], bfloat16, rounds last",)),
             Pick("losses", "expected_loss", ("[1024, 4096, 4], float32 gates",)),
         ],
     ),
     "other ops": (
         TIMES,
         [
-            Pick("states", "forward", setup=AVX2),
-            Pick("states", "forward and backward", label="both passes", setup=AVX2),
-            Pick("signals", "readout_signals", ("[512, 49152], with KL",), setup=AVX2),
+            Pick("states", "forward"),
+            Pick("states", "forward and backward", label="both passes"),
+            Pick("signals", "readout_signals", ("[512, 49152], with KL",)),
             Pick("signals", "state_change"),
             Pick("evaluation", "sweep"),
-            Pick("evaluation", "live round", setup=AVX2),
+            Pick("evaluation", "live round"),
         ],
     ),
     "training": (
@@ -76,18 +72,21 @@ TABLES = {
             Pick(
                 "head",
                 "speed",
-                ("loss, 2,048 tokens, float32", "readout, 2,048 tokens, float32"),
+                (
+                    "loss, 2,048 tokens, float32",
+                    "readout, 2,048 tokens, float32",
+                    "loss, 384 tokens, bfloat16",
+                ),
                 "fused head",
             ),
-            Pick("head", "speed", ("loss, 384 tokens, bfloat16",), "fused head", AVX2),
         ],
     ),
     "llama.cpp": (
         TIMES[:-1],
         [
-            Pick("llama_cpp", "a token of one sequence", QUANTIZED, "a token", AVX2),
-            Pick("llama_cpp", "a prompt of 512 tokens", QUANTIZED, "512 of prompt", AVX2),
-            Pick("llama_cpp", "a token for each of 16 sequences", QUANTIZED, "16 sequences", AVX2),
+            Pick("llama_cpp", "a token of one sequence", QUANTIZED, "a token"),
+            Pick("llama_cpp", "a prompt of 512 tokens", QUANTIZED, "512 of prompt"),
+            Pick("llama_cpp", "a token for each of 16 sequences", QUANTIZED, "16 sequences"),
         ],
     ),
     "a pass": (
@@ -104,41 +103,38 @@ TABLES = {
                     ),
                     "bfloat16, 1 row, 2,000 tokens of context",
                 ),
-                setup=AVX2,
             )
         ],
     ),
     "speculation": (
         ("job", "tokens a second", "passes a token", "over speculate=False", "over plain loop"),
         [
-            Pick(
-                "decoder", "batches", tuple(f"batch {n}" for n in (1, 4, 16, 64)), "float32", AVX2
-            ),
-            Pick("decoder", "deep loop", setup=AVX2),
+            Pick("decoder", "batches", tuple(f"batch {n}" for n in (1, 4, 16, 64)), "float32"),
+            Pick("decoder", "deep loop"),
         ],
     ),
     "copies": (
         ("job", "tokens a second", "passes a token", "over transformers", "over its prompt lookup"),
-        [Pick("decoder", "SmolLM2", ("editing", "a story"), setup=AVX2)],
+        [Pick("decoder", "SmolLM2", ("editing", "a story"))],
     ),
     "engine": (
         TIMES[:-1],
         [
-            Pick("llama_cpp", "every draft wrong", setup=AVX2),
-            Pick("decoder", "serving", setup=AVX2),
+            Pick("llama_cpp", "every draft wrong"),
+            Pick("decoder", "serving"),
         ],
     ),
     "own model": (
         ("job", "tokens a second", "over LoopedDecoder"),
-        [Pick("decoder", "own model", ("float32", "bfloat16"), setup=AVX2)],
+        [Pick("decoder", "own model", ("float32", "bfloat16"))],
     ),
     "growth": (
         ("job", "time", "memory"),
-        [Pick("decoder", "ten times", ("the requests", "the prompt", "the output"), setup=AVX2)],
+        [Pick("decoder", "ten times", ("the requests", "the prompt", "the output"))],
     ),
     "int8": (
         ("job", "loss", "added", "same first choice"),
-        [Pick("int8", "SmolLM2's loss", ("float32", "int8, our matmul"), setup=AVX2)],
+        [Pick("int8", "SmolLM2's loss", ("float32", "int8, our matmul"))],
     ),
     "loop": (
         ("job", "speed-up", "ideal", "plain PyTorch", "steps alone", "streamed"),
@@ -147,9 +143,8 @@ TABLES = {
                 "runtime",
                 "small study",
                 ("48 rows, batch 1", "1024 rows, batch 1024", "1024 rows, each at its best batch"),
-                setup=AVX2,
             ),
-            Pick("runtime", "long rounds", ("1 x batch 32, 64 tokens of 256",), setup=AVX2),
+            Pick("runtime", "long rounds", ("1 x batch 32, 64 tokens of 256",)),
         ],
     ),
 }

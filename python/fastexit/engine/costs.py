@@ -26,7 +26,7 @@ class Rates(NamedTuple):
 
 
 CPU = Rates(call=1.5e5, row=3e5, multiply_add=0.4, value=8.0)
-# From an H100's data sheet and typical launch times. Nothing here has been measured on a GPU.
+# From an H100's data sheet and typical launch times. They have not been fitted to a GPU's timings.
 GPU = Rates(call=1e7, row=2e7, multiply_add=0.008, value=8.0)
 _INT8_SHARE = 0.6
 # What a choice costs for each token of the vocabulary, in values.
