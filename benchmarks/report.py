@@ -1,7 +1,7 @@
 """Rewrites the manual's figures and the README's plot from the stored results.
 
-They stand between `<!-- generated: NAME -->` and `<!-- end -->`. A name is one of `selection.TABLES`,
-or one that `fill` knows.
+They stand between `<!-- generated: NAME -->` and `<!-- end -->`. A name is one of
+`selection.TABLES`, or one that `fill` knows.
 """
 
 import re
