@@ -86,10 +86,9 @@ class LockstepEngine(Engine):
             changed += [token.sequence.request for token in column.values()]
             self._append_column(column)
         for sequence in self._active:
-            final = sequence.final
-            sequence.tokens = [x for x in sequence.tokens if x.runs or x.position >= final - 1]
+            sequence.drop_finished_tokens()
             if self._speculate is False:  # A choice that waits for the processors is a draft.
-                del sequence.ids[final:]
+                del sequence.ids[sequence.final :]
         return changed
 
     def _finalize(self, sequence: Sequence) -> bool:

@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from fastexit._core.checks import result_dtype
 from fastexit.engine.drafts import Copies
 from fastexit.engine.sampling import NO_TOKEN, Sampling, log_probabilities, noise_key
 from fastexit.looped.cache import LONG_RUN
@@ -82,7 +83,7 @@ class Token:
     def scores(self) -> Tensor:
         """A copy of `logits` in float32 or wider, which a processor may change in place."""
         assert self.logits is not None
-        return self.logits.to(torch.promote_types(self.logits.dtype, torch.float32), copy=True)
+        return self.logits.to(result_dtype(self.logits.dtype), copy=True)
 
 
 @dataclass(eq=False, kw_only=True)
@@ -129,6 +130,11 @@ class Sequence:
     @property
     def room_for_drafts(self) -> int:
         return MOST_DRAFTS - (self.started - self.final)
+
+    def drop_finished_tokens(self) -> None:
+        """Keeps those that still run, or whose choice is not yet final."""
+        final = self.final
+        self.tokens = [x for x in self.tokens if x.runs or x.position >= final - 1]
 
     def can_start(self, position: int) -> bool:
         """The last token and an end token never run, since nothing would use their logits."""

@@ -397,8 +397,7 @@ class Engine:
                 self._append(sequence, token)
             except Exception as error:
                 request.error, request.done = error, True
-        final = sequence.final
-        sequence.tokens = [x for x in sequence.tokens if x.runs or x.position >= final - 1]
+        sequence.drop_finished_tokens()
         return has_changed
 
     def _append(self, sequence: Sequence, token: Token) -> None:

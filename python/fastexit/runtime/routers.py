@@ -2,7 +2,6 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from math import isfinite
 
 import torch
 import torch.distributed as dist
@@ -14,6 +13,7 @@ from fastexit._core.autocast import without_autocast
 from fastexit._core.checks import as_float, as_tensor, result_dtype
 from fastexit._core.compiling import one_graph_per_round
 from fastexit._core.limits import as_size
+from fastexit._core.objective import check_finite
 from fastexit._core.results import pytree
 from fastexit.runtime.arguments import as_rounds
 from fastexit.runtime.packing import PackedTokens
@@ -91,10 +91,8 @@ class ExpertChoiceRouter(nn.Module):
         self.rounds = as_rounds("rounds", rounds)
         self.scale = as_float("scale", scale)
         self.auxiliary_weight = as_float("auxiliary_weight", auxiliary_weight)
-        if not (isfinite(self.scale) and isfinite(self.auxiliary_weight)):
-            raise ValueError(
-                f"scale and auxiliary_weight must be finite, got {scale} and {auxiliary_weight}"
-            )
+        check_finite("scale", self.scale)
+        check_finite("auxiliary_weight", self.auxiliary_weight)
         self._was_causal = False
         self.score = nn.Linear(as_size("hidden_size", hidden_size), rounds, bias=False)
 
